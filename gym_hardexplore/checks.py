@@ -1,0 +1,77 @@
+"""Argument checks whose errors name the argument and its valid range."""
+
+import difflib
+import inspect
+import math
+from collections.abc import Callable, Collection, Iterable
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+
+def check_integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
+    """Return ``value`` if it is an integer in [low, high]."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise ValueError(f"{name} must be an integer {_range(low, high)}, got {value!r}")
+    return int(value)
+
+
+def check_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    """Return ``value`` if it is a finite number in [low, high]."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        raise ValueError(f"{name} must be a finite number, got {value!r}")
+    if not low <= float(value) <= high:
+        raise ValueError(f"{name} must be a number {_range(low, high)}, got {value!r}")
+    return float(value)
+
+
+def check_positive(name: str, value: Any) -> float:
+    """Return ``value`` if it is a finite number above 0."""
+    if check_number(name, value) <= 0:
+        raise ValueError(f"{name} must be a number above 0, got {value!r}")
+    return float(value)
+
+
+def check_flag(name: str, value: Any) -> bool:
+    """Return ``value`` if it is a boolean. The text "false" would otherwise count as true."""
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def check_choice(kind: str, value: Any, choices: Collection[str]) -> str:
+    """Return ``value`` if it is one of ``choices``; else name the nearest, or all of them."""
+    if isinstance(value, str) and value in choices:
+        return value
+    nearest = difflib.get_close_matches(str(value), list(choices), n=1)
+    hint = f"did you mean {nearest[0]!r}?" if nearest else f"choose from: {', '.join(choices) or 'nothing'}"
+    raise ValueError(f"unknown {kind} {value!r}; {hint}")
+
+
+def argument_names(target: Callable[..., Any]) -> list[str]:
+    """The keyword arguments of ``target``, following a class's ``**kwargs`` up to its parents."""
+    functions = [target]
+    if isinstance(target, type):
+        functions = [vars(cls)["__init__"] for cls in target.__mro__[:-1] if "__init__" in vars(cls)]
+    names: dict[str, None] = {}
+    for function in functions:
+        parameters = inspect.signature(function).parameters.values()
+        named = (p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
+        names.update(dict.fromkeys(named))
+        if all(p.kind != p.VAR_KEYWORD for p in parameters):
+            break
+    return [name for name in names if name != "self"]
+
+
+def check_arguments(owner: str, given: Iterable[str], target: Callable[..., Any]) -> None:
+    """Refuse keyword arguments that ``target`` does not take."""
+    valid = argument_names(target)
+    for name in given:
+        check_choice(f"{owner} argument", name, valid)
+
+
+def _range(low: float, high: float) -> str:
+    if high == math.inf:
+        return f"of at least {low:,}"
+    return f"of at most {high:,}" if low == -math.inf else f"from {low:,} to {high:,}"
