@@ -1,0 +1,125 @@
+"""The episode loop and render modes that the chain, maze, DeepSea and swing-up share."""
+
+import operator
+from abc import ABC, abstractmethod
+from collections import deque
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import gymnasium as gym
+import numpy as np
+
+from gym_hardexplore.checks import check_choice
+
+if TYPE_CHECKING:
+    from gym_hardexplore.rendering import Window
+
+MAX_SEED = 2**32 - 1  # Maps come from RandomState, whose stream NumPy promises never to change.
+TRAIL_LENGTH = 1_001  # A whole dive in the deepest sea.
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The episode so far, for drawing."""
+
+    trail: tuple[Any, ...]  # the latest states, ending with the current one; empty before the first reset
+    steps: int
+    episode_return: float
+    ended: bool
+
+
+class DrawnEnv(gym.Env, ABC):
+    """Checks actions, counts steps and renders. A subclass gives the dynamics."""
+
+    metadata = {"render_modes": ["human", "rgb_array", "ansi"], "render_fps": 20}  # noqa: RUF012
+    _state: Any
+
+    def __init__(self, n_actions: int, horizon: int, render_mode: str | None) -> None:
+        if render_mode is not None:
+            check_choice("render_mode", render_mode, self.metadata["render_modes"])
+        self.render_mode = render_mode
+        self.action_space = gym.spaces.Discrete(n_actions)
+        self.horizon = horizon
+        self._n_actions = n_actions
+        self._steps = 0
+        self._return = 0.0
+        self._running = False
+        self._trail: deque[Any] = deque(maxlen=TRAIL_LENGTH)
+        self._window: Window | None = None
+
+    @abstractmethod
+    def _begin(self) -> None:
+        """Put ``_state`` at the start."""
+
+    @abstractmethod
+    def _advance(self, action: int) -> tuple[float, bool]:
+        """Update ``_state``. Return the reward, and whether the episode terminates."""
+
+    @abstractmethod
+    def _observe(self) -> tuple[np.ndarray, dict[str, Any]]:
+        """The current observation and info."""
+
+    @abstractmethod
+    def action_for(self, move: int) -> int:
+        """The action that makes ``move`` in the current state. Moves are in the plain action order."""
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._steps, self._return, self._running = 0, 0.0, True
+        self._begin()
+        self._trail.clear()
+        self._trail.append(self._state)
+        if self.render_mode == "human":
+            self.render()
+        return self._observe()
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        try:
+            index = operator.index(action)
+        except TypeError:
+            index = -1
+        if not 0 <= index < self._n_actions:
+            raise ValueError(f"action must be an integer from 0 to {self._n_actions - 1}, got {action!r}")
+        if not self._running:
+            raise gym.error.ResetNeeded("no episode is running; call reset() before step()")
+        reward, terminated = self._advance(index)
+        self._steps += 1
+        self._return += reward
+        self._trail.append(self._state)
+        truncated = self._steps >= self.horizon and not terminated
+        self._running = not (terminated or truncated)
+        if self.render_mode == "human":
+            self.render()
+        observation, info = self._observe()
+        return observation, reward, terminated, truncated, info
+
+    def snapshot(self) -> Snapshot:
+        """The episode so far."""
+        return Snapshot(tuple(self._trail), self._steps, self._return, self._steps > 0 and not self._running)
+
+    def render(self) -> Any:
+        if self.render_mode is None:
+            gym.logger.warn("render() draws nothing unless the environment is made with a render_mode")
+            return None
+        from gym_hardexplore import rendering  # here, so that training never loads pygame
+
+        if self.render_mode == "ansi":
+            return rendering.draw_text(self)
+        if self.render_mode == "rgb_array":
+            return rendering.draw(self)
+        if self._window is None:
+            self._window = rendering.Window(type(self).__name__)
+        self._window.poll()
+        if not self._window.closed:
+            self._window.show(rendering.draw(self, size=self._window.size), fps=self.metadata["render_fps"])
+        return None
+
+    def close(self) -> None:
+        if self._window is not None:
+            self._window.close()
+            self._window = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_window": None}  # A copy opens a window of its own.

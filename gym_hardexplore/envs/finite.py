@@ -1,0 +1,55 @@
+"""Environments with numbered states and a known model."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+
+import gymnasium as gym
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class TabularModel:
+    """The dynamics of S states and A actions, where an action has at most M outcomes."""
+
+    next_states: np.ndarray  # (S, A, M) integers; -1 means that the episode terminates
+    probabilities: np.ndarray  # (S, A, M), summing to 1 over M
+    rewards: np.ndarray  # (S, A), expected
+    start: np.ndarray  # (S,), the distribution of the first state
+    horizon: int
+
+
+class FiniteEnv(gym.Env, ABC):
+    """An environment whose states have the ids 0 to ``n_states - 1``, given in ``info["state_id"]``."""
+
+    n_states: int
+    horizon: int
+
+    @abstractmethod
+    def observation_of(self, state_id: int) -> np.ndarray:
+        """What the agent observes in that state, as a fresh array."""
+
+    @abstractmethod
+    def model(self) -> TabularModel:
+        """The transition and reward tables."""
+
+    @cached_property
+    def optimal_return(self) -> float:
+        """The best expected return of an episode, by backward induction unless a subclass assigns it."""
+        model = self.model()
+        values = np.zeros(self.n_states + 1)  # index -1 is the end of the episode, and stays 0
+        for _ in range(model.horizon):
+            q_values = model.rewards + (model.probabilities * values[model.next_states]).sum(axis=2)
+            values[:-1] = q_values.max(axis=1)
+        return float(model.start @ values[:-1])
+
+
+def deterministic_model(
+    next_states: np.ndarray, rewards: np.ndarray, start: int, horizon: int
+) -> TabularModel:
+    """The model in which each action has one outcome. Both tables are (S, A)."""
+    distribution = np.zeros(len(next_states))
+    distribution[start] = 1.0
+    return TabularModel(
+        next_states[..., None], np.ones((*next_states.shape, 1)), rewards, distribution, horizon
+    )

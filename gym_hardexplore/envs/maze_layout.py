@@ -1,0 +1,185 @@
+"""Maze drawings: the benchmark, generated ones and users' own."""
+
+import os
+import textwrap
+from collections import deque
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+Cell = tuple[int, int]  # (row, column)
+
+MOVES = ((-1, 0), (0, 1), (1, 0), (0, -1))  # up, right, down, left
+PITCH = 3  # A room is two pixels wide, and a wall one.
+MAX_SIDE = 600
+MAX_FILE_BYTES = 1_000_000
+
+# The maze of Rashid et al. 2020, "Optimistic Exploration even with a Pessimistic Initialisation".
+BENCHMARK = """\
+########################
+#S #                   #
+#  #                   #
+#  #  #######  ####### #
+#  #  #        #       #
+#  #  #        #       #
+#  ####  #######  ######
+#     #  #     #     # #
+#     #  #     #     # #
+####  #  ####  ####  # #
+#     #  #     #     # #
+#     #  #     #     # #
+#  ####  #  #  #  #### #
+#        #  #  #       #
+#        #  #  #       #
+##########  ########## #
+#    G#     #        # #
+#     #     #        # #
+#  ####  #  #  #  #### #
+#     #  #     #     # #
+#     #  #     #     # #
+#  #  #  ##########  # #
+#  #              #    #
+########################
+"""
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """A valid maze."""
+
+    walls: np.ndarray  # (rows, columns) booleans
+    start: Cell
+    goal: Cell
+    distances: dict[Cell, int]  # steps from the start to each cell that an episode can reach
+
+
+def read_layout(path: str | os.PathLike[str]) -> str:
+    """Read a UTF-8 maze file and return its tidied drawing. An error names the file, row and column."""
+    with Path(path).open("rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)
+    try:
+        if len(data) > MAX_FILE_BYTES:
+            raise ValueError(f"a maze file may hold at most {MAX_FILE_BYTES:,} bytes")
+        layout = parse_layout(data.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise ValueError(f"{path}: not UTF-8 text; save the maze as plain UTF-8") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    return _drawing(layout.walls, layout.start, layout.goal)
+
+
+def parse_layout(text: str) -> Layout:
+    """Parse ``#`` (wall), space (free), ``S`` and ``G``. Errors count lines and columns as an editor does."""
+    if not isinstance(text, str):
+        raise ValueError(f"layout must be a drawing as text, got {type(text).__name__}; see read_layout()")
+    lines = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    rows, top, left = _crop(lines)
+
+    def place(cell: Cell) -> str:
+        return f"row {top + cell[0] + 1}, column {left + cell[1] + 1}"
+
+    height, width = len(rows), max(map(len, rows))
+    if max(height, width) > MAX_SIDE:
+        raise ValueError(
+            f"the maze has {height:,} rows and {width:,} columns; the limit is {MAX_SIDE} of each"
+        )
+    marks: dict[str, Cell] = {}
+    names = {"S": "start", "G": "goal"}
+    for r, row in enumerate(rows):
+        for c, character in enumerate(row):
+            if character not in "# SGsg":
+                raise ValueError(
+                    f"{place((r, c))}: unknown character {character!r}; use '#', ' ', 'S' and 'G'"
+                )
+            mark = character.upper()
+            if mark in names and marks.setdefault(mark, (r, c)) != (r, c):
+                raise ValueError(
+                    f"{place((r, c))}: a second {names[mark]}; the first is at {place(marks[mark])}"
+                )
+    widths = [len(row) for row in rows]
+    usual = max(widths, key=widths.count)
+    for r, row in enumerate(rows):
+        if len(row) != usual:
+            raise ValueError(
+                f"{place((r, min(len(row), usual)))}: this row is {len(row)} wide, but others are {usual} wide"
+            )
+    for mark, name in names.items():
+        if mark not in marks:
+            raise ValueError(f"the maze has no {name}; mark one cell with {mark!r}")
+
+    walls = np.array([[character == "#" for character in row] for row in rows])
+    start, goal = marks["S"], marks["G"]
+    distances = _distances(walls, start, goal)
+    if goal not in distances:
+        raise ValueError(f"{place(goal)}: the goal cannot be reached from the start at {place(start)}")
+    return Layout(walls, start, goal, distances)
+
+
+def generate_layout(cells: int, seed: int) -> str:
+    """Draw a depth-first maze of ``cells`` x ``cells`` rooms, with the goal as far as can be from the start."""
+    rng = np.random.RandomState(seed)
+    walls = np.ones((PITCH * cells, PITCH * cells), bool)
+    stack, seen = [(0, 0)], {(0, 0)}
+    while stack:
+        row, column = stack[-1]
+        around = ((row + down, column + across) for down, across in MOVES)
+        fresh = [room for room in around if min(room) >= 0 and max(room) < cells and room not in seen]
+        if not fresh:
+            stack.pop()
+            continue
+        room = fresh[rng.randint(len(fresh))]
+        (top, bottom), (left, right) = sorted((row, room[0])), sorted((column, room[1]))
+        walls[PITCH * top + 1 : PITCH * (bottom + 1), PITCH * left + 1 : PITCH * (right + 1)] = False
+        seen.add(room)
+        stack.append(room)
+    walls[-1, :] = walls[:, -1] = True
+    distances = _distances(walls, (1, 1), None)
+    return _drawing(walls, (1, 1), max(distances, key=distances.__getitem__))
+
+
+def _crop(lines: list[str]) -> tuple[list[str], int, int]:
+    """The drawing without the blank space around it, and how many lines and columns came before it."""
+    inked = [number for number, line in enumerate(lines) if line.strip()]
+    if not inked:
+        raise ValueError("the maze is empty; draw it with '#', ' ', 'S' and 'G'")
+    top, end = inked[0], inked[-1] + 1
+    # A space is also a free cell, so it is a margin only where a wall shuts it out.
+    while top > 0 and lines[top].strip().strip("#") != "" and lines[top - 1] == " " * len(lines[top]):
+        top -= 1
+    while (
+        end < len(lines)
+        and lines[end - 1].strip().strip("#") != ""
+        and lines[end] == " " * len(lines[end - 1])
+    ):
+        end += 1
+    rows, left = lines[top:end], 0
+    trimmed = [row.rstrip() for row in rows]
+    if all(row.endswith("#") for row in trimmed) and len(set(map(len, trimmed))) == 1:
+        rows = trimmed
+    dedented = textwrap.dedent("\n".join(rows)).split("\n")
+    if all(row.startswith("#") for row in dedented):
+        rows, left = dedented, len(rows[0]) - len(dedented[0])
+    return rows, top, left
+
+
+def _distances(walls: np.ndarray, start: Cell, goal: Cell | None) -> dict[Cell, int]:
+    """Breadth-first search that, like an episode, stops at the goal."""
+    free = {(row, column) for row, column in np.argwhere(~walls).tolist()}
+    distances, queue = {start: 0}, deque([start])
+    while queue:
+        cell = queue.popleft()
+        if cell == goal:
+            continue
+        for down, across in MOVES:
+            neighbour = (cell[0] + down, cell[1] + across)
+            if neighbour in free and neighbour not in distances:
+                distances[neighbour] = distances[cell] + 1
+                queue.append(neighbour)
+    return distances
+
+
+def _drawing(walls: np.ndarray, start: Cell, goal: Cell) -> str:
+    characters = np.where(walls, "#", " ")
+    characters[start], characters[goal] = "S", "G"
+    return "".join("".join(row) + "\n" for row in characters)
