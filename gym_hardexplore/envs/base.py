@@ -1,5 +1,6 @@
 """The episode loop and render modes that the chain, maze, DeepSea and swing-up share."""
 
+import logging
 import operator
 from abc import ABC, abstractmethod
 from collections import deque
@@ -46,6 +47,7 @@ class DrawnEnv(gym.Env, ABC):
         self._running = False
         self._trail: deque[Any] = deque(maxlen=TRAIL_LENGTH)
         self._window: Window | None = None
+        self._headless = False
 
     @abstractmethod
     def _begin(self) -> None:
@@ -109,8 +111,17 @@ class DrawnEnv(gym.Env, ABC):
             return rendering.draw_text(self)
         if self.render_mode == "rgb_array":
             return rendering.draw(self)
+        if self._headless:
+            return None
         if self._window is None:
-            self._window = rendering.Window(type(self).__name__)
+            height, width, _ = rendering.draw(self).shape
+            try:
+                self._window = rendering.Window(type(self).__name__, (width, height))
+            except OSError as error:
+                # Not an error or a Python warning, as Gymnasium's checker tries this mode on servers too.
+                logging.getLogger(__name__).warning('render_mode="human" shows nothing: %s', error)
+                self._headless = True
+                return None
         self._window.poll()
         if not self._window.closed:
             self._window.show(rendering.draw(self, size=self._window.size), fps=self.metadata["render_fps"])

@@ -102,7 +102,7 @@ def parse_layout(text: str) -> Layout:
     for r, row in enumerate(rows):
         if len(row) != usual:
             raise ValueError(
-                f"{place((r, min(len(row), usual)))}: this row is {len(row)} wide, but others are {usual} wide"
+                f"{place((r, min(len(row), usual)))}: this row is {len(row)} wide, but most are {usual}"
             )
     for mark, name in names.items():
         if mark not in marks:
@@ -117,7 +117,7 @@ def parse_layout(text: str) -> Layout:
 
 
 def generate_layout(cells: int, seed: int) -> str:
-    """Draw a depth-first maze of ``cells`` x ``cells`` rooms, with the goal as far as can be from the start."""
+    """Draw a depth-first maze of ``cells`` x ``cells`` rooms, with the goal at the farthest cell."""
     rng = np.random.RandomState(seed)
     walls = np.ones((PITCH * cells, PITCH * cells), bool)
     stack, seen = [(0, 0)], {(0, 0)}

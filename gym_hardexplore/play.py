@@ -1,0 +1,209 @@
+"""Play an environment from the keyboard."""
+
+import time
+from collections.abc import Collection
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import load_env_creator
+from scipy.sparse import csr_matrix
+from scipy.sparse.csgraph import breadth_first_order
+
+from gym_hardexplore import ENVIRONMENTS
+from gym_hardexplore.checks import check_arguments, check_choice, check_integer
+from gym_hardexplore.envs.base import DrawnEnv
+from gym_hardexplore.envs.finite import FiniteEnv
+from gym_hardexplore.envs.maze import RandomMaze
+from gym_hardexplore.envs.phase_grid import PhaseGrid
+from gym_hardexplore.envs.swing_up import TIME_STEP, CartPoleSwingUp
+from gym_hardexplore.rendering import Overlay, Window, draw, sidebar, style
+
+__all__ = ["play"]
+
+# Each game's arrow keys, in its plain action order.
+_ARROWS = {
+    "RandomisedChain-v0": ("left", "right"),
+    "RandomMaze-v0": ("up", "right", "down", "left"),
+    "DeepSea-v0": ("left", "right"),
+    "CartPoleSwingUp-v0": ("left", "", "right"),
+}
+_SYMBOLS = {"left": "←", "up": "↑", "down": "↓", "right": "→"}
+_SWING_UP_ENTRIES = ("x / 3", "x_dot / 3", "sin", "cos", "theta_dot", "time / 10", "centred", "slow")
+_FPS = 50
+_LONGEST_FRAME = 0.1  # After a stall, such as a window drag, the cart resumes rather than leaps.
+
+
+def play(env_id: str, *, seed: int | None = None, **env_kwargs: Any) -> list[tuple[int, float]]:
+    """Play in a window until Q, Escape or closing it. Return each finished episode's (steps, return).
+
+    ``env_kwargs`` go to the environment. ``seed`` fixes its noise, and the mazes that N draws.
+    """
+    game = _Game(env_id, seed, env_kwargs)
+    with Window(f"hardexplore: {env_id}", (720 + sidebar.WIDTH, 720)) as window:
+        shown_size, before = None, time.monotonic()
+        while True:
+            keys = window.poll()
+            for key in keys:
+                if key in ("q", "escape"):
+                    return game.results
+                game.press(key)
+            if window.closed:
+                return game.results
+            now = time.monotonic()
+            moved = game.advance(min(now - before, _LONGEST_FRAME), {*window.held, *keys})
+            before = now
+            if keys or moved or window.size != shown_size:
+                shown_size = window.size
+                window.show(game.frame(shown_size), _FPS)
+            else:
+                time.sleep(1 / _FPS)
+
+
+class _Game:
+    """What each key does, and what is on screen. It needs no window."""
+
+    def __init__(self, env_id: str, seed: int | None, env_kwargs: dict[str, Any]) -> None:
+        if not isinstance(env_id, str):
+            raise ValueError(f'play takes an id such as "RandomMaze-v0", got {type(env_id).__name__}')
+        env_id = check_choice("environment", env_id.removeprefix("hardexplore/"), ENVIRONMENTS)
+        if env_id not in _ARROWS:
+            raise ValueError(f"{env_id} has no picture to play; choose from: {', '.join(_ARROWS)}")
+        check_arguments(env_id, env_kwargs, load_env_creator(ENVIRONMENTS[env_id][0]))
+        if seed is not None:
+            check_integer("seed", seed, 0)
+        self.results: list[tuple[int, float]] = []
+        self._id, self._arrows = env_id, _ARROWS[env_id]
+        self._rng = np.random.default_rng(seed)
+        self._switches = {"a": False, "v": False, "p": False, "o": False, "h": True}
+        self._load({**env_kwargs, "render_mode": None}, seed)
+
+    def press(self, key: str) -> None:
+        """Act on a key press. A key with no meaning does nothing."""
+        if key in self._switches:
+            self._switches[key] = not self._switches[key]
+        elif key == "r":
+            self._reset()
+        elif key == "n" and isinstance(self.env, RandomMaze):
+            # A horizon that suited the last maze may be too short for this one.
+            fresh = {"layout": None, "horizon": None, "layout_seed": int(self._rng.integers(10**6))}
+            self._load({**self._env_kwargs, **fresh})
+        elif key and key in self._arrows and not self._ended:
+            if self._phase is None:
+                self._step(self._arrows.index(key))
+            else:
+                self._started = True
+
+    def advance(self, seconds: float, held: Collection[str]) -> bool:
+        """Let time pass in the swing-up, once an arrow has started it. Return whether anything moved."""
+        if not self._started or self._ended:
+            return False
+        self._owed += seconds
+        while self._owed >= TIME_STEP and not self._ended:
+            self._owed -= TIME_STEP
+            self._step(1 + ("right" in held) - ("left" in held))
+        return True
+
+    def frame(self, size: tuple[int, int]) -> np.ndarray:
+        """The whole screen, at (width, height)."""
+        (width, height), on = size, self._switches
+        panel = round(min(sidebar.WIDTH * max(height / 720, 1), width / 3)) if on["h"] or on["o"] else 0
+        panel = panel if width - panel >= style.MIN_SIZE[0] else 0
+        overlay = Overlay(self._visits, "Your visits", log=True) if on["v"] else None
+        path = self._path() if on["p"] else None
+        status = self._status(path)
+        caption = None if panel else f"{status[0]} · H for help"
+        board = draw(self.env, overlay, size=(width - panel, height), caption=caption, path=(path or [])[:-1])
+        if not panel:
+            return board
+        keys, observation = self._help() if on["h"] else [], self._observation if on["o"] else None
+        names = _SWING_UP_ENTRIES if self._phase else ()
+        return np.hstack([board, sidebar.draw_sidebar((panel, height), status, keys, observation, names)])
+
+    def _load(self, env_kwargs: dict[str, Any], seed: int | None = None) -> None:
+        env = gym.make(self._id, **env_kwargs).unwrapped
+        assert isinstance(env, DrawnEnv)
+        self.env, self._env_kwargs = env, env_kwargs
+        self._phase = PhaseGrid(env) if isinstance(env, CartPoleSwingUp) else None
+        self._visits = np.zeros(env.n_states if isinstance(env, FiniteEnv) else PhaseGrid.n_states)
+        self._towards_goal: np.ndarray | None = None
+        self._reset(seed)
+
+    def _reset(self, seed: int | None = None) -> None:
+        self._started = self._ended = False
+        self._owed, self._last = 0.0, ""
+        self._arrive(*self.env.reset(seed=seed))
+
+    def _step(self, move: int) -> None:
+        action = move if self._switches["a"] else self.env.action_for(move)
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self._arrive(observation, info)
+        self._last = f"Action {action}, reward {reward:.4g}"
+        if terminated or truncated:
+            snapshot = self.env.snapshot()
+            self._ended = True
+            self.results.append((snapshot.steps, snapshot.episode_return))
+            self._ending = (
+                "Success!" if info.get("is_success") else "Time is up" if truncated else "Episode over"
+            )
+
+    def _arrive(self, observation: np.ndarray, info: dict[str, Any]) -> None:
+        self._observation = observation
+        self._state = self._phase.state_of(observation) if self._phase else info["state_id"]
+        if self._state >= 0:
+            self._visits[self._state] += 1
+
+    def _path(self) -> list[int] | None:
+        """The states after this one on a shortest way to the goal, or None if there is no way."""
+        env = self.env
+        if not isinstance(env, FiniteEnv) or self._state < 0:
+            return None
+        goal = env.goal_id if isinstance(env, RandomMaze) else env.n_states - 1
+        if self._towards_goal is None:
+            next_states = env.model().next_states[..., 0]  # Outcome 0 is the move as chosen.
+            if isinstance(env, RandomMaze):
+                next_states = np.where(next_states < 0, goal, next_states)
+            sources, actions = np.nonzero(next_states >= 0)
+            edges = (next_states[sources, actions], sources)
+            backwards = csr_matrix((np.ones(len(sources)), edges), shape=(env.n_states, env.n_states))
+            self._towards_goal = breadth_first_order(backwards, goal)[1]
+        path = [self._state]
+        while path[-1] != goal:
+            path.append(int(self._towards_goal[path[-1]]))
+            if path[-1] < 0:
+                return None
+        return path[1:]
+
+    def _status(self, path: list[int] | None) -> list[str]:
+        if self._ended:
+            headline = f"{self._ending} (R restarts)"
+        elif self._phase:
+            headline = "Hold an arrow to push" if self._started else "Press an arrow to start"
+        else:
+            headline = "Arrows are raw actions" if self._switches["a"] else "Arrows move as they point"
+        seen = f"Seen {np.count_nonzero(self._visits):,} of {len(self._visits):,} states"
+        note = ""
+        if self._switches["p"] and not (self._phase or self._ended):
+            note = "The goal is out of reach" if path is None else f"Steps to the goal: {len(path):,}"
+        elif self._env_kwargs.get("layout_seed") is not None:
+            note = f"layout_seed={self._env_kwargs['layout_seed']}"
+        return [headline, seen, self._last or "No action yet", note]
+
+    def _help(self) -> list[tuple[str, str, bool]]:
+        finite = self._phase is None
+        rows = [
+            (
+                "".join(_SYMBOLS[key] for key in _SYMBOLS if key in self._arrows),
+                "move" if finite else "push",
+                True,
+            ),
+            ("A", "raw, scrambled actions", finite),
+            ("R", "restart", True),
+            ("N", "new random maze", isinstance(self.env, RandomMaze)),
+            ("V", "visit heatmap", True),
+            ("P", "shortest path", finite),
+            ("O", "the agent's observation", True),
+            ("H", "this help", True),
+            ("Q", "quit", True),
+        ]
+        return [(key, text, self._switches.get(key.lower(), False)) for key, text, applies in rows if applies]

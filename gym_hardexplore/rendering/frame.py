@@ -1,0 +1,120 @@
+"""A whole picture: header, environment and legend."""
+
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
+import gymnasium as gym
+import numpy as np
+import pygame
+
+from gym_hardexplore.checks import check_integer
+from gym_hardexplore.envs.base import DrawnEnv, Snapshot
+from gym_hardexplore.envs.chain import RandomisedChain
+from gym_hardexplore.envs.deep_sea import DeepSea
+from gym_hardexplore.envs.maze import RandomMaze
+from gym_hardexplore.envs.swing_up import CartPoleSwingUp
+from gym_hardexplore.rendering import style
+from gym_hardexplore.rendering.grid_views import ChainView, DeepSeaView, MazeView
+from gym_hardexplore.rendering.overlay import ColourScale, Overlay
+from gym_hardexplore.rendering.style import mark, surface_of, write
+from gym_hardexplore.rendering.swing_up_view import SwingUpView
+from gym_hardexplore.rendering.view import View
+
+VIEWS: dict[type[DrawnEnv], type[View]] = {
+    RandomisedChain: ChainView,
+    RandomMaze: MazeView,
+    DeepSea: DeepSeaView,
+    CartPoleSwingUp: SwingUpView,
+}
+
+
+class Page:
+    """The part of an environment's picture that never changes, at one size."""
+
+    def __init__(self, env: DrawnEnv, view: type[View], size: tuple[int, int]) -> None:
+        self.size = width, height = size
+        self.scale = scale = min(width / 720, height / view.default_size[1]) ** 0.7
+        self.scenery = style.blank(size)
+        margin, top, bottom = round(20 * scale), round(52 * scale), height - round(40 * scale)
+        self.scenery[:top] = self.scenery[bottom:] = style.PANEL
+        self.header = pygame.Rect(margin, 0, width - 2 * margin, top)
+        self.footer = pygame.Rect(margin, bottom, width - 2 * margin, height - bottom)
+        area = pygame.Rect(margin, top, width - 2 * margin, bottom - top).inflate(0, -24 * scale)
+        self.view = view(env, self.scenery, area, scale)
+
+
+_pages: WeakKeyDictionary[DrawnEnv, Page] = WeakKeyDictionary()
+
+
+def can_draw(env: gym.Env) -> bool:
+    """Whether `draw` knows this environment, which may be wrapped."""
+    return isinstance(env.unwrapped, tuple(VIEWS))
+
+
+def draw(
+    env: gym.Env,
+    overlay: Overlay | None = None,
+    *,
+    agent: bool = True,
+    size: tuple[int, int] | None = None,
+    caption: str | None = None,
+    path: Sequence[int] = (),
+) -> np.ndarray:
+    """Draw an environment as a fresh uint8 array of shape (height, width, 3), in any render mode.
+
+    ``agent=False`` leaves out the agent, its trail, the step count and the return. ``size`` is
+    (width, height). ``caption`` replaces the text beside the title. ``path`` holds state ids to dot.
+    """
+    core = env.unwrapped
+    kind = next((view for cls, view in VIEWS.items() if isinstance(core, cls)), None)
+    if kind is None or not isinstance(core, DrawnEnv):
+        raise ValueError(f"{type(core).__name__} has no picture; the chain, maze, DeepSea and swing-up do")
+    width, height = kind.default_size if size is None else size
+    page = _pages.get(core)
+    if page is None or page.size != (width, height):
+        width = check_integer("the frame's width", width, style.MIN_SIZE[0], style.MAX_SIDE)
+        height = check_integer("the frame's height", height, style.MIN_SIZE[1], style.MAX_SIDE)
+        page = _pages[core] = Page(core, kind, (width, height))
+
+    frame = page.scenery.copy()
+    surface, view = surface_of(frame), page.view
+    if overlay is None:
+        _draw_key(surface, page)
+    else:
+        colour_scale = ColourScale(overlay, view.tiles.n_states)
+        view.tiles.paint(frame, colour_scale.colours)
+        colour_scale.draw_legend(surface, page.footer, page.scale)
+    snapshot = core.snapshot()
+    view.draw(surface, snapshot.trail if agent else (), path, slim=overlay is not None)
+
+    right = _draw_progress(surface, page, snapshot, core.horizon) if agent else page.header.right
+    left, y, scale = page.header.left, page.header.centery, page.scale
+    left = write(surface, view.title, 20 * scale, bold=True, room=right - left, midleft=(left, y)).right
+    left += round(12 * scale)
+    caption = view.subtitle if caption is None else caption
+    write(surface, caption, 13 * scale, style.MUTED, room=right - left, midleft=(left, y + 2 * scale))
+    return frame
+
+
+def _draw_progress(surface: pygame.Surface, page: Page, snapshot: Snapshot, horizon: int) -> int:
+    """Draw the step count, the return and the clock's bar. Return where the header's free space ends."""
+    scale, header = page.scale, page.header
+    total = round(snapshot.episode_return, 4) + 0.0  # Adding 0.0 turns -0.0 into 0.0.
+    figures = (("RETURN", f"{total:.6g}", 84), ("STEP", f"{snapshot.steps:,} / {horizon:,}", 104))
+    right = header.right
+    for label, figure, column in figures:
+        write(surface, label, 10 * scale, style.MUTED, bottomright=(right, header.centery - 5 * scale))
+        place = write(surface, figure, 16 * scale, topright=(right, header.centery - 4 * scale))
+        right -= max(round(column * scale), place.width + round(12 * scale))
+    thickness = max(round(2 * scale), 1)
+    surface.fill(
+        style.AGENT, (0, header.bottom - thickness, page.size[0] * snapshot.steps // horizon, thickness)
+    )
+    return right
+
+
+def _draw_key(surface: pygame.Surface, page: Page) -> None:
+    x, y, scale = float(page.footer.left), page.footer.centery, page.scale
+    for kind, meaning in page.view.legend:
+        mark(surface, kind, (x + 6 * scale, y), 6 * scale)
+        x = write(surface, meaning, 13 * scale, style.MUTED, midleft=(x + 20 * scale, y)).right + 20 * scale

@@ -1,0 +1,30 @@
+"""What a picture needs from each kind of environment."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pygame
+
+from gym_hardexplore.rendering.tiles import Tiles
+
+
+class View(ABC):
+    """One environment's geometry in ``area`` of a frame. Building it paints the scenery on ``frame``.
+
+    A view is cached against its environment, so it must not keep a reference to it.
+    """
+
+    title: str
+    default_size = (720, 720)
+    legend: tuple[tuple[str, str], ...]  # (marker, meaning)
+    subtitle: str
+    tiles: Tiles
+
+    @abstractmethod
+    def __init__(self, env: Any, frame: np.ndarray, area: pygame.Rect, scale: float) -> None: ...
+
+    @abstractmethod
+    def draw(self, surface: pygame.Surface, trail: Sequence[Any], path: Sequence[int], slim: bool) -> None:
+        """Draw landmarks, a path of state ids, the trail and the agent; ``slim`` lets an overlay show."""
