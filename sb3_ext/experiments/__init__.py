@@ -1,0 +1,1 @@
+"""Training runs, sweeps over them, and their tables and plots."""
