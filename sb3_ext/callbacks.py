@@ -1,0 +1,165 @@
+"""A callback that measures exploration, for any SB3 algorithm and environment."""
+
+import hashlib
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import VecEnv
+
+from gym_hardexplore.checks import check_integer
+
+_RAW_TERMINAL = "raw_terminal_observation"
+_VISITS_BEFORE_WARNING = 2_000
+
+
+class UniqueStateVisitCallback(BaseCallback):
+    """Count visits to each state, including every episode's first and last.
+
+    A state is named by ``key(observation)`` if given, else by ``info["state_id"]`` (-1 is no state), else
+    by a hash of the observation's bytes. Under ``VecNormalize`` the observation is the un-normalised one.
+    Logs ``exploration/unique_states`` and, where the environment has ``n_states``, ``exploration/coverage``.
+
+    :param key: Maps one observation to a hashable name, for instance by rounding it.
+    :param max_states: States beyond this many are not recorded, which bounds memory (about 150 bytes
+        each). ``unique_states`` is then a lower bound, and ``saturated`` is true.
+    """
+
+    def __init__(self, key: Callable[[Any], Hashable] | None = None, max_states: int = 1_000_000) -> None:
+        super().__init__()
+        if key is not None and not callable(key):
+            raise ValueError(f"key must be a function of one observation, got {key!r}")
+        self.key = key
+        self.max_states = check_integer("max_states", max_states, 1)
+        #: Visits to each state, in the order of discovery.
+        self.counts: dict[Hashable, int] = {}
+        #: The step at which each state in ``counts`` was first seen.
+        self.first_seen: list[int] = []
+        self.saturated = False
+        self.n_states: int | None = None
+        self._hashed_visits = 0
+        self._env: VecEnv | None = None
+
+    @property
+    def unique_states(self) -> int:
+        """The number of different states seen."""
+        return len(self.counts)
+
+    @property
+    def history(self) -> list[tuple[int, int]]:
+        """``(step, unique_states)`` at each discovery."""
+        return [(step, count) for count, step in enumerate(self.first_seen, start=1)]
+
+    def state_dict(self) -> dict[str, Any]:
+        """What ``load_state_dict`` needs to carry on counting in another process."""
+        return {
+            "counts": dict(self.counts),
+            "first_seen": list(self.first_seen),
+            "saturated": self.saturated,
+            "hashed_visits": self._hashed_visits,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the counts from ``state_dict``."""
+        self.counts = dict(state["counts"])
+        self.first_seen = list(state["first_seen"])
+        self.saturated = state["saturated"]
+        self._hashed_visits = state["hashed_visits"]
+
+    def _on_training_start(self) -> None:
+        env = self.training_env
+        carrying_on = env is self._env and self.num_timesteps > 0
+        self._env = env
+        self._normaliser = self.model.get_vec_normalize_env()
+        if self._normaliser is not None:
+            _keep_raw_terminal_observations(self._normaliser.venv)
+        self.n_states = env.get_attr("n_states", 0)[0] if env.has_attr("n_states") else None
+        if not carrying_on:
+            # A wrapper's own reset_infos is never filled in.
+            for index, info in enumerate(env.unwrapped.reset_infos):
+                self._visit(info, self.model._last_obs, index)
+
+    def _on_step(self) -> bool:
+        observations, dones = self.locals["new_obs"], self.locals["dones"]
+        for index, info in enumerate(self.locals["infos"]):
+            if dones[index]:
+                # The environment has already been reset, so this step reached two states.
+                self._visit(info, observations, index, terminal=True)
+                info = self.training_env.unwrapped.reset_infos[index]
+            self._visit(info, observations, index)
+        self.logger.record("exploration/unique_states", len(self.counts))
+        if self.n_states:
+            self.logger.record("exploration/coverage", len(self.counts) / self.n_states)
+        return True
+
+    def _on_training_end(self) -> None:
+        if self._normaliser is not None:
+            vars(self._normaliser.venv).pop("step_wait", None)
+
+    def _visit(self, info: dict[str, Any], batch: Any, index: int, terminal: bool = False) -> None:
+        state: Hashable
+        if self.key is None and "state_id" in info:
+            state = int(info["state_id"])
+            if state < 0:
+                return
+        else:
+            if self._normaliser is not None:
+                batch = self._normaliser.old_obs
+            observation = {k: v[index] for k, v in batch.items()} if isinstance(batch, dict) else batch[index]
+            if terminal:
+                last = info.get(_RAW_TERMINAL, info.get("terminal_observation"))
+                if last is None:
+                    return
+                observation = _cast_like(last, observation)
+            state = self._hash(observation) if self.key is None else self.key(observation)
+        self._count(state)
+
+    def _count(self, state: Hashable) -> None:
+        if state in self.counts:
+            self.counts[state] += 1
+        elif len(self.counts) < self.max_states:
+            self.counts[state] = 1
+            self.first_seen.append(self.num_timesteps)
+        elif not self.saturated:
+            self.saturated = True
+            warnings.warn(
+                f"more than max_states={self.max_states:,} states: no more are counted", stacklevel=2
+            )
+
+    def _hash(self, observation: Any) -> bytes:
+        self._hashed_visits += 1
+        if self._hashed_visits == _VISITS_BEFORE_WARNING and len(self.counts) > 0.95 * self._hashed_visits:
+            warnings.warn(
+                "nearly every state is new, as in a continuous space, so unique_states says little; "
+                "UniqueStateVisitCallback(key=...) can group nearby observations",
+                stacklevel=2,
+            )
+        digest = hashlib.blake2b(digest_size=16)
+        for part in observation.values() if isinstance(observation, dict) else [observation]:
+            digest.update(part.tobytes())
+        return digest.digest()
+
+
+def _cast_like(observation: Any, example: Any) -> Any:
+    """A terminal observation skips the batch, so it may differ in type from the same state within one."""
+    if isinstance(example, dict):
+        return {name: _cast_like(observation[name], part) for name, part in example.items()}
+    return np.asarray(observation, dtype=example.dtype)[()]
+
+
+def _keep_raw_terminal_observations(venv: VecEnv) -> None:
+    """Copy terminal observations aside before ``VecNormalize`` rounds and clips them beyond recovery.
+
+    A wrapper would be neater, but ``EvalCallback`` needs the training and evaluation stacks to match.
+    """
+
+    def step_wait() -> Any:
+        result = type(venv).step_wait(venv)
+        for info in result[3]:
+            if "terminal_observation" in info:
+                info[_RAW_TERMINAL] = info["terminal_observation"]
+        return result
+
+    vars(venv)["step_wait"] = step_wait
