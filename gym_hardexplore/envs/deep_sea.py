@@ -1,4 +1,4 @@
-"""DeepSea (Osband et al. 2019), in step with bsuite's, and its measure of learning time."""
+"""DeepSea, in step with bsuite's, and its measure of learning time."""
 
 import math
 from collections.abc import Sequence

@@ -15,7 +15,7 @@ PITCH = 3  # A room is two pixels wide, and a wall one.
 MAX_SIDE = 600
 MAX_FILE_BYTES = 1_000_000
 
-# The maze of Rashid et al. 2020, "Optimistic Exploration even with a Pessimistic Initialisation".
+# The layout is from Rashid et al. 2020 (OPIQ).
 BENCHMARK = """\
 ########################
 #S #                   #
@@ -104,6 +104,12 @@ def parse_layout(text: str) -> Layout:
             raise ValueError(
                 f"{place((r, min(len(row), usual)))}: this row is {len(row)} wide, but most are {usual}"
             )
+    for c in (0, width - 1):
+        if all(row[c] == " " for row in rows):
+            raise ValueError(
+                f"{place((0, c))}: this edge column is blank, and could be free cells or stray spaces; "
+                "remove it, or close that side with '#'"
+            )
     for mark, name in names.items():
         if mark not in marks:
             raise ValueError(f"the maze has no {name}; mark one cell with {mark!r}")
@@ -143,17 +149,9 @@ def _crop(lines: list[str]) -> tuple[list[str], int, int]:
     inked = [number for number, line in enumerate(lines) if line.strip()]
     if not inked:
         raise ValueError("the maze is empty; draw it with '#', ' ', 'S' and 'G'")
-    top, end = inked[0], inked[-1] + 1
+    top, left = inked[0], 0
+    rows = lines[top : inked[-1] + 1]
     # A space is also a free cell, so it is a margin only where a wall shuts it out.
-    while top > 0 and lines[top].strip().strip("#") != "" and lines[top - 1] == " " * len(lines[top]):
-        top -= 1
-    while (
-        end < len(lines)
-        and lines[end - 1].strip().strip("#") != ""
-        and lines[end] == " " * len(lines[end - 1])
-    ):
-        end += 1
-    rows, left = lines[top:end], 0
     trimmed = [row.rstrip() for row in rows]
     if all(row.endswith("#") for row in trimmed) and len(set(map(len, trimmed))) == 1:
         rows = trimmed

@@ -19,7 +19,7 @@ TRACK_LIMIT = 3.0
 HORIZON = 1_000
 SUCCESS_RETURN = 100.0
 
-# Several times what a controller that does nothing but pump energy reaches in an episode.
+# Over twice what a controller that does nothing but pump energy reaches in an episode.
 MAX_CART_SPEED = 30.0
 MAX_POLE_SPEED = 200.0
 

@@ -21,6 +21,7 @@ class Window:
     """
 
     _open: ClassVar[WeakSet["Window"]] = WeakSet()
+    _destroyed: ClassVar[list[pygame.Window]] = []
 
     def __init__(self, title: str, size: tuple[int, int] = (720, 720)) -> None:
         self.closed = False
@@ -44,8 +45,7 @@ class Window:
         """Handle events, and return the keys pressed since the last call, by name: "left", "q", "space"."""
         if self.closed:
             return []
-        if not self._alive():
-            self._create()
+        self._revive()
         # pygame has one queue for all windows, so whoever reads it delivers the others' events too.
         for event in pygame.event.get():
             source = getattr(event, "window", None)
@@ -63,8 +63,7 @@ class Window:
         """Show a (height, width, 3) uint8 frame, scaled to fit. ``fps`` waits so as to keep to that rate."""
         if self.closed:
             return
-        if not self._alive():
-            self._create()
+        self._revive()
         self._frame = frame
         screen, image = self._window.get_surface(), surface_of(np.ascontiguousarray(frame, np.uint8))
         place = image.get_rect().fit(screen.get_rect())
@@ -79,6 +78,8 @@ class Window:
         """Close this window. pygame itself stays up, as others may be using it."""
         if self._alive():
             self._window.destroy()
+        elif not self.closed:
+            self._destroyed.append(self._window)
         self.closed = True
         self._open.discard(self)
 
@@ -94,9 +95,20 @@ class Window:
         self._window.minimum_size = MIN_SIZE
         self._id = self._window.id
 
+    def _revive(self) -> None:
+        if not self._alive():
+            # Freeing the old handle could destroy whichever window has since taken its address.
+            self._destroyed.append(self._window)
+            self._create()
+
     def _alive(self) -> bool:
         # Gymnasium's own environments call pygame.quit() on closing, which destroys every window.
-        return not self.closed and pygame.display.get_init() and self._window.id == self._id
+        if self.closed or not pygame.display.get_init():
+            return False
+        try:
+            return self._window.id == self._id and self._window.title == self._title
+        except pygame.error:
+            return False
 
     def _receive(self, event: pygame.event.Event) -> None:
         if event.type in (pygame.QUIT, pygame.WINDOWCLOSE):
