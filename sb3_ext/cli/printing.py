@@ -1,0 +1,72 @@
+"""What several commands print."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
+from rich.table import Column, Table
+
+from sb3_ext.experiments.arguments import describe
+
+if TYPE_CHECKING:
+    from sb3_ext.experiments.report import Report
+
+
+def print_table(table: Sequence[Sequence[str]]) -> None:
+    """Print a header and rows. Cells are plain text, and are wrapped only for a terminal."""
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 10_000
+    columns = (Column(name, overflow="fold") for name in table[0])
+    drawn = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in table[1:]:
+        drawn.add_row(*row)
+    console.print(drawn)
+
+
+def print_values(values: dict[str, Any]) -> None:
+    """Print a summary, one entry on each line."""
+    for name, value in values.items():
+        if name != "format":
+            text = f"{value:,}" if type(value) in (int, float) else value
+            print(f"{name:<22}{'never' if value is None else text}")
+
+
+def print_report(report: "Report") -> None:
+    """Print a sweep's table and say where its files are."""
+    print(f"\n{report.title}: median (lowest to highest) over seeds\n")
+    print_table(report.table)
+    print()
+    for path in report.paths:
+        print(f"Wrote {path}")
+
+
+def preset_line(agent: str, env_id: str, preset: dict[str, Any]) -> str:
+    """Say which preset applies."""
+    return f"Preset for {agent} on {env_id}: {describe(preset) or 'none'}"
+
+
+def progress_bar() -> Progress:
+    """A bar on standard error, drawn only in a terminal."""
+    console = Console(stderr=True)
+    return Progress(
+        BarColumn(bar_width=20),
+        MofNCompleteColumn(),
+        TextColumn("{task.description}", markup=False),
+        TimeElapsedColumn(),
+        TimeRemainingColumn(),
+        console=console,
+        disable=not console.is_terminal,
+        redirect_stdout=Console().is_terminal,
+        refresh_per_second=2,
+        transient=True,
+    )

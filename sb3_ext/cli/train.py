@@ -1,0 +1,107 @@
+"""Train one agent on one environment, or carry on a run."""
+
+import argparse
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gym_hardexplore.checks import check_positive
+from sb3_ext.cli.options import add_env_options, env_arguments, parse_pairs
+from sb3_ext.cli.printing import preset_line, print_values, progress_bar
+from sb3_ext.experiments.spec import DEFAULT_EVAL_EPISODES, DEFAULT_STEPS, Budget, RunSpec, Stop
+
+if TYPE_CHECKING:
+    from sb3_ext.experiments.records import Records
+
+# What a resumed run takes from its folder.
+_FIXED = (
+    *("agent", "env", "seed", "env_arg", "layout", "agent_arg", "out"),
+    *("stop_when_learnt", "stop_at_states", "eval_episodes"),
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("agent", nargs="?", metavar="AGENT", help="a name from: hardexplore list")
+    add("env", nargs="?", metavar="ENV", help="any Gymnasium id")
+    add("--steps", type=int, metavar="N", help=f"total steps (default {DEFAULT_STEPS:,}, unless --episodes)")
+    add("--episodes", type=int, metavar="N", help="total episodes")
+    add("--seed", type=int, metavar="S", help="the run's seed, and the default mapping_seed (default 0)")
+    add_env_options(parser)
+    add(
+        "--agent-arg",
+        action="append",
+        default=[],
+        metavar="K=V",
+        help="an agent argument, such as learning_rate=1e-3 or bonus_kwargs.k=8; may be repeated",
+    )
+    add("--out", type=Path, metavar="DIR", help="a new run folder (default runs/AGENT-ENV-seed-S)")
+    add("--resume", type=Path, metavar="DIR", help="carry on this run; --steps or --episodes extends it")
+    add("--stop-when-learnt", action="store_true", default=None, help="end at DeepSea's time to learn")
+    add("--stop-at-states", metavar="N", help="end on seeing this many states: 335, 95%% or all")
+    add(
+        "--eval-episodes",
+        type=int,
+        metavar="N",
+        help=f"final greedy episodes (default {DEFAULT_EVAL_EPISODES})",
+    )
+    add("--checkpoint-every", type=float, default=60.0, metavar="SECONDS", help="default 60")
+
+
+def run(args: argparse.Namespace) -> int:
+    from sb3_ext.experiments.building import preset_of, resolve
+    from sb3_ext.experiments.interrupts import pausing_on_signals
+    from sb3_ext.experiments.planning import slug
+    from sb3_ext.experiments.training import Options, train_run
+
+    budget = None if args.steps is None and args.episodes is None else Budget(args.steps, args.episodes)
+    seconds = check_positive("--checkpoint-every", args.checkpoint_every)
+    if args.resume is not None:
+        _check_resume(args)
+        spec, folder = None, args.resume
+    else:
+        spec = resolve(_specification(args, budget))
+        folder = args.out or Path("runs", f"{spec.agent}-{slug(spec.env_id)}-seed-{spec.seed}")
+        print(preset_line(spec.agent, spec.env_id, preset_of(spec)), flush=True)
+
+    with progress_bar() as bar, pausing_on_signals() as signalled:
+        task = bar.add_task("", total=None)
+
+        def show(spec: RunSpec, steps: int, records: "Records") -> None:
+            done, unit = (steps, "steps") if spec.budget.steps else (len(records.episodes), "episodes")
+            text = f"{unit}, {records.visits.unique_states:,} states"
+            if records.episodes:
+                text += f", return {records.episodes[-1][2]:.4g}"
+            bar.update(
+                task, completed=done, total=spec.budget.steps or spec.budget.episodes, description=text
+            )
+
+        summary = train_run(folder, spec, Options(seconds, should_pause=signalled, on_progress=show), budget)
+    if summary is None:
+        print(f"Paused. Carry on with: hardexplore train --resume {shlex.quote(str(folder))}")
+        return 130
+    print_values(summary)
+    print(f"The finished run is in {folder}")
+    return 0
+
+
+def _specification(args: argparse.Namespace, budget: Budget | None) -> RunSpec:
+    if args.env is None:
+        raise ValueError("train needs AGENT and ENV (see hardexplore list), or --resume DIR")
+    return RunSpec(
+        agent=args.agent,
+        env_id=args.env,
+        seed=args.seed or 0,
+        env_args=env_arguments(args),
+        agent_args=parse_pairs("--agent-arg", args.agent_arg),
+        budget=budget or Budget(steps=DEFAULT_STEPS),
+        stop=Stop(bool(args.stop_when_learnt), args.stop_at_states),
+        eval_episodes=DEFAULT_EVAL_EPISODES if args.eval_episodes is None else args.eval_episodes,
+    )
+
+
+def _check_resume(args: argparse.Namespace) -> None:
+    for name in _FIXED:
+        if getattr(args, name) not in (None, []):
+            given = name.upper() if name in ("agent", "env") else f"--{name.replace('_', '-')}"
+            raise ValueError(f"--resume takes the run's settings from its folder, so leave out {given}")

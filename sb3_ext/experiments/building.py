@@ -1,0 +1,66 @@
+"""From a run's specification to its environment, its model and its ``config.json``."""
+
+import json
+import platform
+from dataclasses import asdict, replace
+from importlib.metadata import version
+from typing import Any
+
+import gymnasium as gym
+
+from gym_hardexplore.checks import check_choice
+from gym_hardexplore.envs.deep_sea import DeepSea
+from sb3_ext.agents.registry import AGENTS, agent_settings, make_agent, preset
+from sb3_ext.experiments.environments import count_states, env_argument_names, registered_id
+from sb3_ext.experiments.spec import RunSpec, states_needed
+
+_LIBRARIES = ("gym-hardexplore", "gymnasium", "stable-baselines3", "torch", "numpy")
+
+
+def resolve(spec: RunSpec) -> RunSpec:
+    """Write the preset and ``mapping_seed`` into the specification, so that it stands alone."""
+    check_choice("agent", spec.agent, AGENTS)
+    env_args = dict(spec.env_args)
+    if "mapping_seed" in env_argument_names(spec.env_id):
+        env_args.setdefault("mapping_seed", spec.seed)
+    agent_args = agent_settings(spec.agent, _preset_id(spec), **spec.agent_args)
+    return replace(spec, env_args=env_args, agent_args=agent_args)
+
+
+def preset_of(spec: RunSpec) -> dict[str, Any]:
+    """The shipped overrides for this agent on this environment."""
+    return preset(spec.agent, _preset_id(spec))
+
+
+def build_model(spec: RunSpec, env: gym.Env) -> Any:
+    """A new model for a resolved run, having checked that its early stops can happen."""
+    if spec.stop.learnt and not isinstance(env.unwrapped, DeepSea):
+        raise ValueError(
+            f"stopping when learnt needs DeepSea, which defines time to learn, not {spec.env_id}"
+        )
+    if spec.stop.states is not None:
+        states_needed(spec.stop.states, count_states(env))
+    try:
+        return make_agent(spec.agent, env, seed=spec.seed, **spec.agent_args)
+    except (TypeError, AssertionError, NotImplementedError) as error:
+        # SB3 reports most bad arguments and spaces in these ways.
+        raise ValueError(f"cannot make {spec.agent} for {spec.env_id}: {error}") from error
+
+
+def make_config(spec: RunSpec, env: gym.Env, model: Any) -> dict[str, Any]:
+    """The contents of ``config.json``, as they will read back."""
+    config = {
+        "run": asdict(spec),
+        "preset": preset_of(spec),
+        "settings": model.settings(),
+        "n_states": count_states(env),
+        "versions": {"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
+    }
+    try:
+        return json.loads(json.dumps(config))
+    except TypeError as error:
+        raise ValueError(f"a run's arguments must be numbers, text, lists or tables: {error}") from None
+
+
+def _preset_id(spec: RunSpec) -> str:
+    return registered_id(spec.env_id).removeprefix("hardexplore/")

@@ -1,0 +1,59 @@
+"""The greedy policy's performance on fresh episodes."""
+
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from gym_hardexplore.checks import check_integer
+from sb3_ext.agents.registry import AGENTS
+from sb3_ext.experiments import checkpoints
+from sb3_ext.experiments.environments import episode_limit, make_env
+from sb3_ext.experiments.folder import MODEL, SUMMARY, read_config
+from sb3_ext.experiments.spec import MAX_EVAL_EPISODES, RunSpec
+
+# For an environment that states no limit, and so may never end an episode.
+EPISODE_CAP = 10_000
+
+
+def evaluate(model: Any, spec: RunSpec, episodes: int) -> dict[str, Any]:
+    """Play ``episodes`` greedy episodes in a new copy of the run's environment."""
+    check_integer("episodes", episodes, 1, MAX_EVAL_EPISODES)
+    returns, successes, capped = [], [], 0
+    with make_env(spec.env_id, spec.env_args) as env:
+        # Past every training seed, so that no training episode is replayed.
+        env.reset(seed=2**32 + spec.seed)
+        for _ in range(episodes):
+            total, ended, info = _play(model, env)
+            returns.append(total)
+            successes.append(info.get("is_success"))
+            capped += not ended
+    result = {"greedy_return": round(fmean(returns), 6), "greedy_episodes": episodes, "greedy_capped": capped}
+    if any(success is not None for success in successes):
+        result["greedy_success_rate"] = fmean(bool(success) for success in successes)
+    return result
+
+
+def load_run(folder: Path) -> tuple[RunSpec, Any]:
+    """A run's settings and its final model, or its checkpoint's model if it is unfinished."""
+    spec = RunSpec.from_dict(read_config(folder)["run"])
+    source = folder if (folder / SUMMARY).exists() else checkpoints.latest(folder)
+    if source is None or not (source / MODEL).exists():
+        raise ValueError(f"{folder} holds no model; try: hardexplore train --resume {folder}")
+    return spec, AGENTS[spec.agent].load_class().load(source / MODEL)
+
+
+def _play(model: Any, env: gym.Env) -> tuple[float, bool, dict[str, Any]]:
+    observation, info = env.reset()
+    total, state = 0.0, None
+    for step in range(episode_limit(env) or EPISODE_CAP):
+        action, state = model.predict(observation, state, np.array([step == 0]), deterministic=True)
+        if isinstance(env.action_space, gym.spaces.Discrete):
+            action = np.asarray(action).item()
+        observation, reward, terminated, truncated, info = env.step(action)
+        total += float(reward)
+        if terminated or truncated:
+            return total, True, info
+    return total, False, info

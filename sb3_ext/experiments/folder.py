@@ -1,0 +1,99 @@
+"""The run folder, whose files are each replaced whole or not at all."""
+
+import csv
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+FORMAT = 1
+
+CONFIG = "config.json"
+SUMMARY = "summary.json"
+MODEL = "model.zip"
+PICTURE = "coverage.png"
+PROGRESS = "progress.csv"
+EPISODES = "episodes.csv"
+STATES = "states.csv"
+REGRET = "regret.csv"
+ERROR = "error.txt"
+_LOCK = ".lock"
+
+
+@contextmanager
+def locked(folder: Path, wait: float = 0) -> Iterator[None]:
+    """Create ``folder`` and be its only writer. The system frees the lock if this process is killed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / _LOCK)
+    try:
+        lock.acquire(timeout=wait)
+    except Timeout:
+        raise ValueError(f"{folder} is in use by another process") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def is_vacant(folder: Path) -> bool:
+    """Whether ``folder`` holds nothing but what a kill before the first write can leave."""
+    if not folder.exists():
+        return True
+    return all(path.name == _LOCK or path.name.startswith(".partial-") for path in folder.iterdir())
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Give a path to write to, which becomes ``path`` once it is complete and on disk."""
+    # Named by process, since `plot` may redraw a file while its sweep is running.
+    partial = path.with_name(f".partial-{os.getpid()}-{path.name}")
+    try:
+        yield partial
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Wait for a file to reach the disk, so that a power cut after renaming cannot leave it empty."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def write_json(path: Path, data: dict[str, Any]) -> None:
+    """Write ``data`` with the format version."""
+    with replacing(path) as partial:
+        partial.write_text(json.dumps({"format": FORMAT, **data}, indent=2) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read what ``write_json`` wrote, refusing other files and newer formats."""
+    try:
+        data = json.loads(path.read_text(encoding="utf-8"))
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+    if not isinstance(data, dict) or "format" not in data:
+        raise ValueError(f"{path} was not written by hardexplore")
+    if data["format"] != FORMAT:
+        raise ValueError(f"{path} has format {data['format']!r}, and this version reads {FORMAT}; upgrade")
+    return data
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """The run's ``config.json``."""
+    if not (folder / CONFIG).is_file():
+        raise ValueError(f"{folder} is not a run folder: it has no {CONFIG}")
+    return read_json(folder / CONFIG)
+
+
+def write_csv(path: Path, columns: Iterable[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Write a header and rows. ``None`` is an empty cell."""
+    with replacing(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(columns)
+        writer.writerows(rows)

@@ -1,0 +1,89 @@
+"""Everything that determines one training run."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any
+
+from gym_hardexplore.checks import check_flag, check_integer
+
+MAX_SEED = 2**32 - 1
+MAX_STEPS = 10**9
+MAX_EVAL_EPISODES = 100_000
+DEFAULT_STEPS = 100_000
+DEFAULT_EVAL_EPISODES = 20
+
+
+@dataclass(frozen=True)
+class Budget:
+    """How long to train. Given both, the run ends at whichever comes first."""
+
+    steps: int | None = None
+    episodes: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.steps is None and self.episodes is None:
+            raise ValueError("a budget needs steps or episodes")
+        for name, value in vars(self).items():
+            if value is not None:
+                check_integer(name, value, 1, MAX_STEPS)
+
+    def spent(self, steps: int, episodes: int) -> bool:
+        """Whether a run that has come this far must end."""
+        return steps >= (self.steps or math.inf) or episodes >= (self.episodes or math.inf)
+
+    def __str__(self) -> str:
+        return " or ".join(f"{value:,} {name}" for name, value in vars(self).items() if value)
+
+
+@dataclass(frozen=True)
+class Stop:
+    """End early once DeepSea is learnt, or this many states (``335``, ``"95%"``, ``"all"``) are seen."""
+
+    learnt: bool = False
+    states: int | str | None = None
+
+    def __post_init__(self) -> None:
+        check_flag("learnt", self.learnt)
+        if self.states is not None:
+            states_needed(self.states, 1)
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """One agent on one environment with one seed."""
+
+    agent: str
+    env_id: str
+    seed: int = 0
+    env_args: dict[str, Any] = field(default_factory=dict)
+    agent_args: dict[str, Any] = field(default_factory=dict)
+    budget: Budget = field(default_factory=lambda: Budget(steps=DEFAULT_STEPS))
+    stop: Stop = field(default_factory=Stop)
+    eval_episodes: int = DEFAULT_EVAL_EPISODES
+
+    def __post_init__(self) -> None:
+        check_integer("seed", self.seed, 0, MAX_SEED)
+        check_integer("eval_episodes", self.eval_episodes, 1, MAX_EVAL_EPISODES)
+        for name in ("seed", "env"):
+            if name in self.agent_args:
+                raise ValueError(f"{name} belongs to the run and cannot be an agent argument")
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> "RunSpec":
+        """The inverse of ``dataclasses.asdict``."""
+        return cls(**{**data, "budget": Budget(**data["budget"]), "stop": Stop(**data["stop"])})
+
+
+def states_needed(target: int | str, n_states: int | None) -> int:
+    """The number of states that ``335``, ``"95%"`` or ``"all"`` stands for."""
+    text = "100%" if target == "all" else str(target)
+    if re.fullmatch(r"[1-9][0-9]*", text):
+        return int(text)
+    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?%", text)
+    if not match or not 0 < Fraction(match[1]) <= 100:
+        raise ValueError(f'states must be a count above 0, a share such as "95%", or "all", got {target!r}')
+    if n_states is None:
+        raise ValueError(f"{target!r} of the states needs an environment with n_states; give a count instead")
+    return math.ceil(Fraction(match[1]) * n_states / 100)
