@@ -1,0 +1,1 @@
+"""The deep agents, and the one DQN core that they share."""

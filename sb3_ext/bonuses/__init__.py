@@ -1,0 +1,1 @@
+"""Exploration bonuses: torch modules that know nothing of Stable-Baselines3."""

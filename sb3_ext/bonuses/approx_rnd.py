@@ -1,0 +1,205 @@
+"""Approximate RND (Chen 2021): RND with a linear predictor on the Q-network's gradient features."""
+
+from typing import Any, Self
+
+import torch as th
+from gymnasium import spaces
+from torch import nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from gym_hardexplore.checks import check_choice, check_flag, check_integer, check_number, check_positive
+from sb3_ext.bonuses.base import Bonus, KeyedBatch, Waiting
+from sb3_ext.bonuses.gradients import Features, GradientFeatures
+from sb3_ext.bonuses.pair_table import PairTable
+from sb3_ext.bonuses.predictors import Predictor, ProjectionPredictor, RidgePredictor, SGDPredictor
+from sb3_ext.networks import Inputs, RunningMoments
+
+# The gap holds k floats for each parameter of the network: 2 GB at most.
+MAX_GAP_FLOATS = 500_000_000
+
+
+class ApproxRND(Bonus):
+    """b(s, a) = sqrt(mean(((W - V) phi(s, a))^2)), over the k rows of W and V.
+
+    :param network: maps a batch of observations to (batch, actions)
+    :param example: a batch of one observation
+    :param k: rows of the target. ``None``, with the ridge predictor, gives the exact limit
+        sqrt(ridge phi' (X'X + ridge I)^-1 phi)
+    :param predictor: ``"projection"``, ``"sgd"`` or ``"ridge"``
+    :param features: gradients of the ``"frozen"`` initial network, of the ``"live"`` one, or of a
+        ``"periodic"`` copy, taken every ``refresh_every`` updates
+    :param unit_length: scale each phi to length 1, so that the bonus starts near 1
+    :param measure: ``"rms"`` as above, or the thesis's ``"scaled_mse"``: the mean squared error over
+        its running standard deviation
+    :param ridge: of the projection and ridge predictors
+    :param target_noise: standard deviation of the noise added to V phi in each update
+    :param n_replayed: replayed pairs in each update of the projection predictor
+    :param learning_rate: of the sgd predictor
+    :param update_every: the sgd predictor takes one step on each run of this many new pairs
+    :param cache: keep a table of repeating states, where that is exact (see ``PairTable``)
+    """
+
+    n_updates: th.Tensor
+
+    def __init__(
+        self,
+        network: nn.Module,
+        example: Inputs,
+        k: int | None = 16,
+        predictor: str = "projection",
+        features: str = "frozen",
+        refresh_every: int = 1000,
+        unit_length: bool = True,
+        measure: str = "rms",
+        ridge: float = 1.0,
+        target_noise: float = 0.0,
+        n_replayed: int = 16,
+        learning_rate: float = 1e-2,
+        update_every: int = 2,
+        cache: bool = True,
+    ) -> None:
+        super().__init__()
+        check_choice("predictor", predictor, ("projection", "sgd", "ridge"))
+        self.features = check_choice("features", features, ("frozen", "periodic", "live"))
+        self.measure = check_choice("measure", measure, ("rms", "scaled_mse"))
+        self.refresh_every = check_integer("refresh_every", refresh_every, 1)
+        self.unit_length = check_flag("unit_length", unit_length)
+        self.k = None if k is None and predictor == "ridge" else check_integer("k", k, 1)
+        check_positive("ridge", ridge)
+        check_positive("learning_rate", learning_rate)
+        check_number("target_noise", target_noise, 0)
+        check_integer("n_replayed", n_replayed, 0, 1024)
+        check_integer("update_every", update_every, 1)
+
+        self.gradients = GradientFeatures(network, example)
+        size, rows = self.gradients.size, self.k or 1
+        if size * rows > MAX_GAP_FLOATS:
+            raise ValueError(
+                f"k={k} on a network of {size:,} parameters needs {size * rows * 4 / 1e9:,.1f} GB, and the "
+                f"limit is {MAX_GAP_FLOATS * 4 / 1e9:.0f} GB; lower k"
+            )
+        self.predictor: Predictor
+        if predictor == "projection":
+            self.predictor = ProjectionPredictor(size, rows, target_noise, ridge)
+            self.n_replayed = n_replayed
+        elif predictor == "sgd":
+            self.predictor = SGDPredictor(size, rows, target_noise, learning_rate)
+        else:
+            self.predictor = RidgePredictor(size, rows, target_noise, ridge)
+        self.waiting = Waiting(update_every) if predictor == "sgd" else None
+        self.error_moments = RunningMoments() if measure == "scaled_mse" else None
+        self.register_buffer("n_updates", th.tensor(0))
+
+        is_fixed_map = predictor == "projection" and features == "frozen" and measure == "rms"
+        self._may_cache = check_flag("cache", cache) and is_fixed_map
+        self._table: PairTable | None = None
+
+    @classmethod
+    def for_agent(
+        cls,
+        observation_space: spaces.Space,
+        action_space: spaces.Discrete,
+        network: nn.Module,
+        example: Inputs,
+        **kwargs: Any,
+    ) -> Self:
+        return cls(network, example, **kwargs)
+
+    def start(self, observations: Inputs) -> None:
+        self._close_table()
+        self.gradients.refresh()  # the network is still untrained, but now knows its inputs' scale
+
+    def forward(self, observations: Inputs) -> th.Tensor:
+        if self.k is None:
+            assert isinstance(self.predictor, RidgePredictor)
+            return self._score(self.predictor.expected_squared_error(self._features(observations)))
+        return self._score(self.errors(observations).square().mean(2))
+
+    def errors(self, observations: Inputs) -> th.Tensor:
+        """The k signed errors (W - V) phi, shaped (batch, actions, k): samples of the uncertainty."""
+        gap = self._true_gap()
+        return th.cat([self._features(chunk).times(gap) for chunk in self.gradients.chunks(observations)])
+
+    def update(self, observations: Inputs, actions: th.Tensor, next_observations: Inputs) -> None:
+        self._close_table()
+        if self.waiting is None:
+            self._fit(observations, actions)
+        else:
+            parts, structure = tree_flatten(observations)
+            for taken, *rows in self.waiting.push(actions, *parts):
+                self._fit(tree_unflatten(rows, structure), taken)
+        if self.features == "periodic":
+            self.n_updates += 1
+            if self.n_updates % self.refresh_every == 0:
+                self.gradients.refresh()
+
+    def evaluate(self, batch: KeyedBatch) -> th.Tensor:
+        if self.k is None:
+            return self(batch.inputs)
+        return self._score(self.evaluate_errors(batch).square_().mean(2))
+
+    def evaluate_errors(self, batch: KeyedBatch) -> th.Tensor:
+        """``errors``, as agents call it."""
+        places = self._find(batch)
+        return self.errors(batch.inputs) if self._table is None else self._table.errors(places)
+
+    def learn(self, batch: KeyedBatch, actions: th.Tensor, next_batch: KeyedBatch) -> None:
+        places = self._find(batch)
+        if self._table is None:
+            self.update(batch.inputs, actions, batch.inputs)  # the next observations are not used
+        else:
+            self._table.update(places, actions)
+
+    def _features(self, observations: Inputs, actions: th.Tensor | None = None) -> Features:
+        if self.features == "live":
+            self.gradients.refresh()
+        features = self.gradients(observations, actions)
+        return features.unit_length() if self.unit_length else features
+
+    def _fit(self, observations: Inputs, actions: th.Tensor) -> None:
+        features = self._features(observations, actions)
+        if self.error_moments is not None:
+            self.error_moments.update(self.predictor(features).square().mean(2).flatten())
+        self.predictor.update(features)
+
+    def _score(self, squared_error: th.Tensor) -> th.Tensor:
+        if self.error_moments is None:
+            return squared_error.sqrt_()
+        # One error has no spread to divide by.
+        return squared_error / self.error_moments.std if self.error_moments.count > 1 else squared_error
+
+    def _find(self, batch: KeyedBatch) -> Any:
+        """The batch's places in the table. A table that fills up is given up for good."""
+        if self._table is None and self._may_cache and batch.cacheable:
+            assert isinstance(self.predictor, ProjectionPredictor)
+            sizes = self.gradients.n_actions, self.gradients.floats_per_row
+            self._table = PairTable(self._features, self.predictor, *sizes)
+        if self._table is None:
+            return None
+        places = self._table.find(batch) if batch.cacheable else None
+        if places is None:
+            self._may_cache = False
+            self._close_table()
+        return places
+
+    def _close_table(self) -> None:
+        if self._table is not None:
+            self._table.add_pending(self.predictor.gap)
+            self._table = None
+
+    def _true_gap(self) -> th.Tensor:
+        """The gap with the table's updates. The table stays, so looking never alters a run."""
+        if self._table is None:
+            return self.predictor.gap
+        gap = self.predictor.gap.clone()
+        self._table.add_pending(gap)
+        return gap
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        state = super().state_dict(*args, **kwargs)
+        state[kwargs.get("prefix", "") + "predictor.gap"] = self._true_gap().detach()
+        return state
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._table = None
+        super()._load_from_state_dict(*args, **kwargs)

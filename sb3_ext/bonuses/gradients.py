@@ -1,0 +1,202 @@
+"""Gradient features: phi(s, a) is the gradient of a network's output a with respect to its parameters."""
+
+import copy
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Self
+
+import torch as th
+from torch import nn
+from torch.func import functional_call, jacrev, vmap
+from torch.nn import functional as F
+from torch.utils._pytree import tree_leaves, tree_map
+
+from sb3_ext.networks import Inputs
+
+# A batch is worked through in pieces whose features and temporaries hold about this many floats.
+MAX_CHUNK_FLOATS = 2**24
+
+
+class Block(NamedTuple):
+    """One layer's part of phi: the outer product of ``inputs[b]`` and ``signals[b, a]``.
+
+    For a linear layer these are its input (and a 1 for the bias) and its back-propagated signal.
+    A gradient with no such form is held whole in ``signals``, beside an input of 1.
+    """
+
+    inputs: th.Tensor  # (batch, I)
+    signals: th.Tensor  # (batch, actions, O)
+
+
+class Features(NamedTuple):
+    """phi for a batch, shaped (batch, actions, P), held as factors and never multiplied out."""
+
+    blocks: list[Block]
+
+    def dense(self) -> th.Tensor:
+        """phi itself. Each method below is a product with it."""
+        return th.cat([(x[:, None, :, None] * s[:, :, None, :]).flatten(2) for x, s in self.blocks], dim=2)
+
+    def times(self, matrix: th.Tensor) -> th.Tensor:
+        """phi @ matrix, from (P, k) to (batch, actions, k)."""
+        parts = [s @ (x @ rows).view(len(x), s.shape[2], -1) for (x, s), rows in self._split(matrix)]
+        return sum(parts[1:], parts[0])
+
+    def add_to(self, matrix: th.Tensor, weights: th.Tensor) -> None:
+        """matrix += phi' weights, in place, for weights of shape (batch, actions, k)."""
+        for (x, s), rows in self._split(matrix):
+            rows.addmm_(x.T, (s.transpose(1, 2) @ weights).flatten(1))
+
+    def gram(self, other: "Features") -> th.Tensor:
+        """phi other', shaped (batch * actions, other's batch * actions)."""
+        parts = []
+        for (x, s), (y, t) in zip(self.blocks, other.blocks, strict=True):
+            signals = (s.flatten(0, 1) @ t.flatten(0, 1).T).view(*s.shape[:2], *t.shape[:2])
+            parts.append(signals * (x @ y.T)[:, None, :, None])
+        return sum(parts[1:], parts[0]).flatten(2).flatten(0, 1)
+
+    def unit_length(self) -> "Features":
+        """phi / |phi|."""
+        parts = [x.square().sum(1, keepdim=True) * s.square().sum(2) for x, s in self.blocks]
+        factor = sum(parts[1:], parts[0]).clamp_(min=1e-20).rsqrt_().unsqueeze(2)
+        return Features([Block(x, s * factor) for x, s in self.blocks])
+
+    def _split(self, matrix: th.Tensor) -> Iterator[tuple[Block, th.Tensor]]:
+        sizes = [x.shape[1] * s.shape[2] for x, s in self.blocks]
+        for block, rows in zip(self.blocks, matrix.split(sizes), strict=True):
+            yield block, rows.view(block.inputs.shape[1], -1)
+
+
+def autodiff_gradients(network: nn.Module, names: list[str], inputs: Inputs) -> th.Tensor:
+    """The plain definition, by ``torch.func``: (batch, actions, size of the named parameters)."""
+
+    def outputs(parameters: dict[str, th.Tensor], row: Inputs) -> th.Tensor:
+        return functional_call(network, parameters, (tree_map(lambda t: t.unsqueeze(0), row),))[0]
+
+    parameters = {name: network.get_parameter(name).detach() for name in names}
+    gradients = vmap(jacrev(outputs), in_dims=(None, 0))(parameters, inputs)
+    return th.cat([gradients[name].reshape(*gradients[name].shape[:2], -1) for name in names], dim=2)
+
+
+class GradientFeatures(nn.Module):
+    """Computes ``Features`` on its own copy of a network, whose output is (batch, actions).
+
+    Linear and convolutional layers take a fast path; any others go through ``torch.func``.
+
+    :param example: a batch of one, to see how the network uses its layers
+    """
+
+    def __init__(self, network: nn.Module, example: Inputs) -> None:
+        super().__init__()
+        self._source = (network,)  # in a tuple, so that it is not saved as a part of this module
+        self.network = copy.deepcopy(network).eval()
+        self._layers = _plain_layers(self.network, example)
+        covered = {id(p) for layer in self._layers for p in layer.parameters()}
+        named = self.network.named_parameters()
+        self._other_names = [name for name, p in named if p.requires_grad and id(p) not in covered]
+        if not self._layers and not self._other_names:
+            raise ValueError("gradient features need a network with trainable parameters")
+        self.network.requires_grad_(False)
+        blocks = self(example).blocks
+        self.size = sum(x.shape[1] * s.shape[2] for x, s in blocks)
+        self.n_actions: int = blocks[0].signals.shape[1]
+        self.floats_per_row = sum(x.numel() + s.numel() for x, s in blocks)
+        patches = sum(x.numel() for x in tree_leaves(example)) * 16
+        self._chunk_rows = max(MAX_CHUNK_FLOATS // (2 * self.floats_per_row + patches), 1)
+
+    def train(self, mode: bool = True) -> Self:
+        return self  # dropout or batch statistics would make phi depend on more than (s, a)
+
+    def refresh(self) -> None:
+        """Copy the source network's present weights."""
+        own, source = self.network, self._source[0]
+        pairs = zip([*own.parameters(), *own.buffers()], [*source.parameters(), *source.buffers()], strict=True)
+        for mine, theirs in pairs:
+            mine.data.copy_(theirs.data)
+
+    def chunks(self, inputs: Inputs) -> Iterator[Inputs]:
+        """``inputs`` in pieces whose features fit in bounded memory."""
+        length = len(tree_leaves(inputs)[0])
+        if length <= self._chunk_rows:
+            yield inputs
+            return
+        for start in range(0, length, self._chunk_rows):
+            yield tree_map(lambda t, start=start: t[start : start + self._chunk_rows], inputs)
+
+    def forward(self, inputs: Inputs, actions: th.Tensor | None = None) -> Features:
+        """phi of every action, or of only the given one for each row (an action axis of length 1)."""
+        blocks = self._fast_blocks(inputs, actions) if self._layers else []
+        if self._other_names:
+            gradients = autodiff_gradients(self.network, self._other_names, inputs)
+            if actions is not None:
+                gradients = gradients.take_along_dim(actions[:, None, None], dim=1)
+            blocks.append(_whole(gradients))
+        return Features(blocks)
+
+    def _fast_blocks(self, inputs: Inputs, actions: th.Tensor | None) -> list[Block]:
+        seen: dict[nn.Module, tuple[th.Tensor, th.Tensor]] = {}
+
+        def record(layer: nn.Module, arguments: tuple[th.Tensor], output: th.Tensor) -> th.Tensor:
+            seen[layer] = arguments[0].detach(), output.requires_grad_()
+            return output.clone()  # an in-place activation must not overwrite what was recorded
+
+        with th.enable_grad():
+            values = _run_with_hook(self.network, self._layers, record, inputs)
+            if actions is not None:
+                values = values.gather(1, actions[:, None])
+            # Rows do not interact, so the gradient of a column's sum holds each row's own signal.
+            outputs = [seen[layer][1] for layer in self._layers]
+            signals = [
+                th.autograd.grad(total, outputs, retain_graph=True, materialize_grads=True)
+                for total in values.sum(0)
+            ]
+        return [
+            _block(layer, seen[layer][0], th.stack(by_action, dim=1))
+            for layer, by_action in zip(self._layers, zip(*signals, strict=True), strict=True)
+        ]
+
+
+def _block(layer: Any, inputs: th.Tensor, signals: th.Tensor) -> Block:
+    if isinstance(layer, nn.Linear):
+        return Block(inputs if layer.bias is None else F.pad(inputs, (0, 1), value=1.0), signals)
+    # A convolution is a linear layer on each patch, and its gradient is the sum over the patches.
+    patches = F.unfold(inputs, layer.kernel_size, layer.dilation, layer.padding, layer.stride)
+    if layer.bias is not None:
+        patches = F.pad(patches, (0, 0, 0, 1), value=1.0)
+    gradients = signals.flatten(3).flatten(1, 2) @ patches.transpose(1, 2)
+    return _whole(gradients.view(*signals.shape[:2], -1))
+
+
+def _whole(gradients: th.Tensor) -> Block:
+    return Block(gradients.new_ones(len(gradients), 1), gradients)
+
+
+def _run_with_hook(network: nn.Module, layers: list[nn.Module], hook: Any, inputs: Inputs) -> th.Tensor:
+    handles = [layer.register_forward_hook(hook) for layer in layers]
+    try:
+        return network(inputs)
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+def _plain_layers(network: nn.Module, example: Inputs) -> list[nn.Module]:
+    """The layers that the fast path is right for: ordinary, unshared, and used once on each row."""
+    owners = Counter(id(p) for module in network.modules() for p in module.parameters(recurse=False))
+    shapes: dict[nn.Module, list[th.Size]] = {}
+
+    def record(layer: nn.Module, arguments: tuple[th.Tensor], output: th.Tensor) -> None:
+        shapes.setdefault(layer, []).append(arguments[0].shape)
+
+    def is_plain(layer: Any, uses: list[th.Size]) -> bool:
+        owned = all(p.requires_grad and owners[id(p)] == 1 for p in layer.parameters())
+        if not (owned and isinstance(layer.weight, nn.Parameter) and len(uses) == 1 and uses[0][0] == 1):
+            return False
+        if isinstance(layer, nn.Linear):
+            return len(uses[0]) == 2
+        zero_padded = layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
+        return len(uses[0]) == 4 and layer.groups == 1 and zero_padded
+
+    candidates = [layer for layer in network.modules() if type(layer) in (nn.Linear, nn.Conv2d)]
+    _run_with_hook(network, candidates, record, example)
+    return [layer for layer, uses in shapes.items() if is_plain(layer, uses)]

@@ -1,0 +1,100 @@
+"""Linear predictors W of a fixed random target V, on gradient features.
+
+Only the gap (W - V)' is ever needed, so that is what they hold. W starts at 0, and V ~ N(0, I).
+"""
+
+import torch as th
+from torch import nn
+
+from sb3_ext.bonuses.base import SavesOptimisers
+from sb3_ext.bonuses.gradients import Features
+
+# The ridge predictor's covariance has this many rows and columns at most: 800 MB.
+MAX_RIDGE_FEATURES = 10_000
+
+
+class Predictor(SavesOptimisers):
+    """The gap between W and V, shaped (features, k)."""
+
+    def __init__(self, n_features: int, k: int, target_noise: float) -> None:
+        super().__init__()
+        self.target_noise = target_noise
+        self.gap = nn.Parameter(th.randn(n_features, k), requires_grad=False)
+
+    def forward(self, features: Features) -> th.Tensor:
+        """The signed errors (W - V) phi, shaped (batch, actions, k)."""
+        return features.times(self.gap)
+
+    def update(self, features: Features) -> None:
+        """Fit the given pairs, whose action axis has length 1."""
+        raise NotImplementedError
+
+    def with_noise(self, errors: th.Tensor) -> th.Tensor:
+        """The errors against targets V phi + N(0, target_noise^2)."""
+        return errors - self.target_noise * th.randn_like(errors) if self.target_noise else errors
+
+
+class RidgePredictor(Predictor):
+    """Exact ridge regression, by rank-one updates of C = (X'X + ridge I)^-1.
+
+    With target noise of variance ``ridge``, the expected squared error is ridge phi' C phi.
+    """
+
+    covariance: th.Tensor
+
+    def __init__(self, n_features: int, k: int, target_noise: float, ridge: float) -> None:
+        if n_features > MAX_RIDGE_FEATURES:
+            raise ValueError(
+                f"the ridge predictor takes networks of up to {MAX_RIDGE_FEATURES:,} parameters, and this "
+                f'one has {n_features:,}; use predictor="projection" or a smaller network'
+            )
+        super().__init__(n_features, k, target_noise)
+        self.ridge = ridge
+        self.register_buffer("covariance", th.eye(n_features, dtype=th.float64) / ridge)
+
+    def update(self, features: Features) -> None:
+        for phi in features.dense().flatten(0, 1):
+            direction = self.covariance @ phi.double()
+            gain = direction / (1 + phi.double() @ direction)
+            self.gap.addr_(gain.float(), self.with_noise(phi @ self.gap), alpha=-1)
+            self.covariance.addr_(gain, direction, alpha=-1)
+
+    def expected_squared_error(self, features: Features) -> th.Tensor:
+        """ridge phi' C phi, shaped (batch, actions): the limit of the mean over k errors."""
+        phi = features.dense().double()
+        return (self.ridge * ((phi @ self.covariance) * phi).sum(2)).clamp(min=0).float()
+
+
+class SGDPredictor(Predictor):
+    """One RMSprop step on the mean squared error of each batch."""
+
+    def __init__(self, n_features: int, k: int, target_noise: float, learning_rate: float) -> None:
+        super().__init__(n_features, k, target_noise)
+        self.optimiser = th.optim.RMSprop([self.gap], lr=learning_rate)
+
+    def update(self, features: Features) -> None:
+        errors = self.with_noise(self(features))
+        self.gap.grad = th.zeros_like(self.gap)
+        features.add_to(self.gap.grad, errors * (2 / errors.numel()))
+        self.optimiser.step()
+
+
+class ProjectionPredictor(Predictor):
+    """Removes each batch's error at once: gap -= X' (X X' + ridge I)^-1 X gap.
+
+    A lone unit-length pair keeps ridge / (1 + ridge) of its error at each update. So the error
+    fades geometrically: it measures novelty, and is not a confidence width.
+    """
+
+    def __init__(self, n_features: int, k: int, target_noise: float, ridge: float) -> None:
+        super().__init__(n_features, k, target_noise)
+        self.ridge = ridge
+
+    def update(self, features: Features) -> None:
+        weights = self.solve(features.gram(features), self(features).squeeze(1))
+        features.add_to(self.gap, weights.unsqueeze(1))
+
+    def solve(self, gram: th.Tensor, errors: th.Tensor) -> th.Tensor:
+        """How much of each pair's phi to add to the gap, shaped (pairs, k). It overwrites ``gram``."""
+        gram.diagonal().add_(self.ridge)
+        return th.linalg.solve_ex(gram, self.with_noise(errors)).result.neg_()

@@ -1,0 +1,220 @@
+"""The replay buffer of every deep agent."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_ext.observations import KEY_OVERHEAD, ObservationCodec
+
+FORMAT_VERSION = 1
+# Repeats are looked for among this many recent distinct observations, or the buffer's size if less.
+MAX_SHARED_KEYS = 2**16
+
+
+class Windows(NamedTuple):
+    """Runs of up to n consecutive transitions, as indices into the buffer's flattened arrays."""
+
+    indices: np.ndarray  # (batch, n); a run that ends early repeats its last index
+    weights: np.ndarray  # (batch, n): gamma^i, or 0 past the run's end
+    discounts: np.ndarray  # (batch,): gamma^length
+    terminated: np.ndarray  # (batch,): 1 for a real ending, 0 for a time-out or none
+
+
+class TransitionBuffer(ReplayBuffer):
+    """A replay buffer that keeps each observation once, as a key (see ``ObservationCodec``).
+
+    It adds n-step windows, a bias to recent steps, and a bootstrap mask and reward noise for each
+    transition and ensemble member.
+
+    :param n_steps: length of the windows that returns are summed over
+    :param gamma: discount within a window
+    :param recent_fraction: share of each batch drawn from the last ``recent_steps`` transitions
+    :param n_members: how many masks and noise values a transition has
+    :param mask_prob: chance that a member learns from a transition
+    :param reward_noise: standard deviation of each member's noise on a reward
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        device: th.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        n_steps: int = 1,
+        gamma: float = 0.99,
+        recent_fraction: float = 0.0,
+        recent_steps: int = 1,
+        n_members: int = 1,
+        mask_prob: float = 1.0,
+        reward_noise: float = 0.0,
+    ) -> None:
+        if optimize_memory_usage:
+            raise ValueError("optimize_memory_usage is not supported: each observation is already kept once")
+        # ReplayBuffer's own constructor would allocate two dense copies of every observation.
+        rows = max(buffer_size // n_envs, 1)
+        BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
+        self.format_version = FORMAT_VERSION
+        self.optimize_memory_usage = False
+        self.handle_timeout_termination = handle_timeout_termination
+        self.n_steps, self.gamma = n_steps, gamma
+        self.recent_fraction, self.recent_steps = recent_fraction, recent_steps
+        self.n_members, self.mask_prob, self.reward_noise = n_members, mask_prob, reward_noise
+        self.check_fits(observation_bytes=0)
+
+        shape = (rows, n_envs)
+        self.keys = np.empty(shape, object)
+        self.next_keys = np.empty(shape, object)
+        self.actions = np.zeros((*shape, 1), np.int64)
+        self.rewards = np.zeros(shape, np.float32)
+        self.dones = np.zeros(shape, np.float32)
+        self.timeouts = np.zeros(shape, np.float32)
+        self.continues = np.zeros(shape, bool)  # whether the next row holds this episode's next step
+        self.masks = np.ones((*shape, n_members), bool) if mask_prob < 1 else None
+        self.noise = np.zeros((*shape, n_members), np.float32) if reward_noise > 0 else None
+        self._start_transient_state()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("codec", "rng", "_shared")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["format_version"] > FORMAT_VERSION:
+            raise ValueError(
+                f"this replay buffer has format {state['format_version']}, and this release reads up to "
+                f"{FORMAT_VERSION}; upgrade gym-hardexplore"
+            )
+        vars(self).update(state)
+        self._start_transient_state()
+
+    def _start_transient_state(self) -> None:
+        self.codec = ObservationCodec(self.observation_space)
+        self.rng = np.random.default_rng()  # an agent puts its own here
+        self._shared: dict[bytes, bytes] = {}
+
+    def check_fits(self, observation_bytes: int) -> None:
+        """Refuse a buffer that would outgrow the machine's memory if no observation ever repeated."""
+        extras = self.n_members * ((self.mask_prob < 1) + 4 * (self.reward_noise > 0))
+        transitions = self.buffer_size * self.n_envs
+        needed = transitions * (observation_bytes + KEY_OVERHEAD + extras)
+        if needed > (memory := psutil.virtual_memory().total):
+            raise ValueError(
+                f"a replay buffer of {transitions:,} transitions needs {needed / 1e9:,.1f} GB, and this "
+                f"machine has {memory / 1e9:,.1f} GB; lower buffer_size"
+            )
+
+    @property
+    def observations(self) -> Any:  # type: ignore[override]
+        """A dense copy of the stored observations, shaped (size, n_envs, ...)."""
+        return self._decode(self.keys[: self.size()])
+
+    @property
+    def next_observations(self) -> Any:  # type: ignore[override]
+        """A dense copy of the stored next observations, shaped (size, n_envs, ...)."""
+        return self._decode(self.next_keys[: self.size()])
+
+    def add(
+        self,
+        obs: Any,
+        next_obs: Any,
+        action: np.ndarray,
+        reward: np.ndarray,
+        done: np.ndarray,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        row, previous = self.pos, self.pos - 1
+        if len(self._shared) > min(MAX_SHARED_KEYS, self.keys.size):
+            self._shared.clear()
+        share = self._shared.setdefault
+        pairs = zip(self.codec.encode(obs), self.codec.encode(next_obs), strict=True)
+        for env, (key, next_key) in enumerate(pairs):
+            # Comparing keys also catches the silent reset after loading, or after set_env.
+            follows = not self.dones[previous, env] and self.next_keys[previous, env] == key
+            self.continues[previous, env] = follows
+            self.continues[row, env] = False
+            self.keys[row, env] = self.next_keys[previous, env] if follows else share(key, key)
+            self.next_keys[row, env] = share(next_key, next_key)
+            if self.handle_timeout_termination:
+                self.timeouts[row, env] = infos[env].get("TimeLimit.truncated", False)
+        self.actions[row] = action.reshape(-1, 1)
+        self.rewards[row] = reward
+        self.dones[row] = done
+        if self.masks is not None:
+            self.masks[row] = self.rng.random(self.masks.shape[1:]) < self.mask_prob
+        if self.noise is not None:
+            self.noise[row] = self.rng.normal(0, self.reward_noise, self.noise.shape[1:])
+        self.pos = (row + 1) % self.buffer_size
+        self.full = self.full or self.pos == 0
+
+    def newest(self, count: int) -> np.ndarray:
+        """Flat indices of the last ``count`` transitions (or all, if fewer), oldest first."""
+        end = self.pos * self.n_envs
+        return np.arange(end - min(count, self.size() * self.n_envs), end) % self.keys.size
+
+    def draw(self, count: int) -> np.ndarray:
+        """Flat indices of ``count`` random transitions, of which ``recent_fraction`` are recent."""
+        stored = self.size() * self.n_envs
+        if stored == 0:
+            raise ValueError("cannot sample from an empty replay buffer")
+        ages = self.rng.random(count)
+        recent = round(count * self.recent_fraction)
+        ages[:recent] *= min(self.recent_steps, stored)
+        ages[recent:] *= stored
+        return (self.pos * self.n_envs - 1 - ages.astype(np.int64)) % self.keys.size
+
+    def windows(self, starts: np.ndarray) -> Windows:
+        """Follow each transition for ``n_steps``, or to its episode's end or the newest step."""
+        indices = np.empty((len(starts), self.n_steps), np.int64)
+        weights = np.ones(indices.shape, np.float32)
+        discounts = np.full(len(starts), self.gamma, np.float32)
+        indices[:, 0] = last = starts
+        for step in range(1, self.n_steps):
+            going = self.continues.take(last)
+            indices[:, step] = last = (last + going * self.n_envs) % self.keys.size
+            weights[:, step] = going * discounts
+            discounts[going] *= self.gamma
+        return Windows(indices, weights, discounts, self.dones.take(last) * (1 - self.timeouts.take(last)))
+
+    def returns(self, windows: Windows, env: VecNormalize | None = None) -> np.ndarray:
+        """Each window's discounted sum of rewards, shaped (batch,)."""
+        return (self._normalize_reward(self.rewards.take(windows.indices), env) * windows.weights).sum(1)
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+        """A batch in Stable-Baselines3's own form, for its tools and for users' code."""
+        windows = self.windows(self.draw(batch_size))
+        first, last = windows.indices[:, 0], windows.indices[:, -1]
+
+        def tensors(keys: np.ndarray) -> Any:
+            arrays = self._normalize_obs(self._decode(keys), env)
+            if isinstance(arrays, dict):
+                return {name: self.to_torch(array) for name, array in arrays.items()}
+            return self.to_torch(arrays)
+
+        samples = DictReplayBufferSamples if isinstance(self.obs_shape, dict) else ReplayBufferSamples
+        return samples(
+            observations=tensors(self.keys.take(first)),
+            actions=self.to_torch(self.actions.take(first)[:, None]),
+            next_observations=tensors(self.next_keys.take(last)),
+            dones=self.to_torch(windows.terminated[:, None]),
+            rewards=self.to_torch(self.returns(windows, env)[:, None]),
+            discounts=self.to_torch(windows.discounts[:, None]),
+        )
+
+    def reset(self) -> None:
+        super().reset()
+        self.keys.fill(None)
+        self.next_keys.fill(None)
+        self._shared.clear()
+
+    def _decode(self, keys: np.ndarray) -> Any:
+        arrays = self.codec.decode(keys.ravel().tolist())
+        if isinstance(self.obs_shape, dict):
+            return {name: arrays[name].reshape(*keys.shape, *shape) for name, shape in self.obs_shape.items()}
+        return arrays.reshape(*keys.shape, *self.obs_shape)

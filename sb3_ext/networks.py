@@ -1,0 +1,177 @@
+"""Layers and normalisers, in plain torch."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch as th
+from torch import nn
+from torch.func import functional_call, stack_module_state, vmap
+
+Inputs = th.Tensor | dict[str, th.Tensor]
+"""A batch as networks take it: float tensors, with categories one-hot and images in [0, 1]."""
+
+
+def flatten_inputs(inputs: Inputs) -> th.Tensor:
+    """One row for each observation, a dictionary's parts side by side in the order of their names."""
+    if isinstance(inputs, dict):
+        return th.cat([inputs[name].flatten(1) for name in sorted(inputs)], dim=1)
+    return inputs.flatten(1)
+
+
+class InputScaler(nn.Module):
+    """Centres inputs on their median, and scales them to a root mean square of ``size``.
+
+    Without it, the one pixel that moves is drowned by all those that never do. The median, unlike
+    the mean, leaves a still background at exactly zero, so sparse changes stay sparse. The entries
+    of a vector may have different units, so each is first divided by its range; an image's share one.
+    It does nothing until ``fit`` is called.
+    """
+
+    centre: th.Tensor
+    scale: th.Tensor
+
+    def __init__(self, shape: Sequence[int], size: float) -> None:
+        super().__init__()
+        self.size = size
+        self.register_buffer("centre", th.zeros(shape))
+        self.register_buffer("scale", th.ones(shape))
+
+    def fit(self, inputs: th.Tensor) -> None:
+        self.centre.copy_(inputs.median(dim=0).values)
+        ranges = inputs.amax(dim=0) - inputs.amin(dim=0)
+        widest = ranges.max()
+        if widest == 0:
+            return
+        # An entry that has barely moved yet may move as far as the others later.
+        units = th.where(ranges > 1e-4 * widest, ranges, widest) if inputs.dim() == 2 else widest
+        spread = ((inputs - self.centre) / units).square().mean().sqrt()
+        # One rare flag among still inputs must not be blown up without limit.
+        floor = 0.25 / self.centre.numel() ** 0.5
+        self.scale.copy_(self.size / (units * spread.clamp(min=floor)))
+
+    def forward(self, inputs: th.Tensor) -> th.Tensor:
+        return (inputs - self.centre) * self.scale
+
+
+class DictScaler(nn.Module):
+    """An ``InputScaler`` for each part of a dictionary."""
+
+    def __init__(self, shapes: dict[str, Sequence[int]], size: float) -> None:
+        super().__init__()
+        self.names = list(shapes)
+        self.parts: Any = nn.ModuleList(InputScaler(shape, size) for shape in shapes.values())
+
+    def fit(self, inputs: dict[str, th.Tensor]) -> None:
+        for name, part in zip(self.names, self.parts, strict=True):
+            part.fit(inputs[name])
+
+    def forward(self, inputs: dict[str, th.Tensor]) -> dict[str, th.Tensor]:
+        return {name: part(inputs[name]) for name, part in zip(self.names, self.parts, strict=True)}
+
+
+class RunningMoments(nn.Module):
+    """The mean and variance of every row seen so far, however the rows were split into batches."""
+
+    count: th.Tensor
+    mean: th.Tensor
+    variance: th.Tensor
+
+    def __init__(self, shape: Sequence[int] = ()) -> None:
+        super().__init__()
+        self.register_buffer("count", th.tensor(0))
+        self.register_buffer("mean", th.zeros(shape))
+        self.register_buffer("variance", th.ones(shape))
+
+    def update(self, rows: th.Tensor) -> None:
+        self.count += len(rows)
+        share = len(rows) / int(self.count)
+        mean = rows.mean(dim=0)
+        shift = mean - self.mean
+        self.variance.lerp_((rows - mean).square().mean(dim=0), share)
+        self.variance.addcmul_(shift, shift, value=share * (1 - share))
+        self.mean.add_(shift, alpha=share)
+
+    @property
+    def std(self) -> th.Tensor:
+        return (self.variance + 1e-12).sqrt()
+
+
+class SmallCNN(nn.Module):
+    """Two 3x3 convolutions of stride 2, flattened. It takes images of any size, even without channels."""
+
+    def __init__(self, shape: Sequence[int], channels: int = 16) -> None:
+        super().__init__()
+        if len(shape) not in (2, 3):
+            raise ValueError(f'a CNN needs images, got observations of shape {shape}; use "MlpPolicy"')
+        self.channels_last = len(shape) == 3 and shape[2] < shape[0] and shape[2] < shape[1]
+        example = self._channels_first(th.zeros(1, *shape))
+        self.layers = nn.Sequential(
+            nn.Conv2d(example.shape[1], channels, 3, stride=2, padding=1),
+            nn.ReLU(),
+            nn.Conv2d(channels, channels, 3, stride=2, padding=1),
+            nn.ReLU(),
+            nn.Flatten(),
+        )
+        self.out_features: int = self.layers(example).shape[1]
+
+    def forward(self, images: th.Tensor) -> th.Tensor:
+        return self.layers(self._channels_first(images))
+
+    def _channels_first(self, images: th.Tensor) -> th.Tensor:
+        if images.dim() == 3:
+            return images.unsqueeze(1)
+        return images.permute(0, 3, 1, 2) if self.channels_last else images
+
+
+def _like_linear(shape: tuple[int, ...], fan_in: int) -> nn.Parameter:
+    """Drawn as ``nn.Linear`` draws its weights and biases."""
+    return nn.Parameter(th.empty(shape).uniform_(-(fan_in**-0.5), fan_in**-0.5))
+
+
+class FanOutLinear(nn.Module):
+    """A linear layer for each member, on one shared input: (batch, in) to (members, batch, out).
+
+    The weight is (in, members, out), so that all that one input touches lies side by side.
+    """
+
+    def __init__(self, n_members: int, in_features: int, out_features: int) -> None:
+        super().__init__()
+        self.weight = _like_linear((in_features, n_members, out_features), in_features)
+        self.bias = _like_linear((n_members, 1, out_features), in_features)
+
+    def forward(self, inputs: th.Tensor) -> th.Tensor:
+        outputs = (inputs @ self.weight.flatten(1)).unflatten(1, self.weight.shape[1:])
+        return outputs.transpose(0, 1) + self.bias
+
+
+class StackedLinear(nn.Module):
+    """A linear layer for each member: (members, batch, in) to (members, batch, out)."""
+
+    def __init__(self, n_members: int, in_features: int, out_features: int) -> None:
+        super().__init__()
+        self.weight = _like_linear((n_members, in_features, out_features), in_features)
+        self.bias = _like_linear((n_members, 1, out_features), in_features)
+
+    def forward(self, inputs: th.Tensor) -> th.Tensor:
+        return th.baddbmm(self.bias, inputs, self.weight)
+
+
+class StackedModule(nn.Module):
+    """Like modules, one for each member, run as one computation on a shared input.
+
+    Every parameter and buffer, and the output, gains a leading member axis.
+    """
+
+    def __init__(self, members: list[nn.Module]) -> None:
+        super().__init__()
+        self.stack = copy.deepcopy(members[0])
+        parameters, buffers = stack_module_state(members)
+        for name, tensor in (parameters | buffers).items():
+            owner, _, attribute = name.rpartition(".")
+            value = nn.Parameter(tensor, tensor.requires_grad) if name in parameters else tensor
+            setattr(self.stack.get_submodule(owner), attribute, value)
+
+    def forward(self, inputs: Inputs) -> th.Tensor:
+        state = dict(self.stack.named_parameters()) | dict(self.stack.named_buffers())
+        return vmap(lambda own: functional_call(self.stack, own, (inputs,)), randomness="different")(state)

@@ -1,0 +1,152 @@
+"""Observations as keys: short, exact byte strings that can be shared, compared and looked up."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import preprocess_obs
+from stable_baselines3.common.utils import obs_as_tensor
+from stable_baselines3.common.vec_env import VecNormalize
+
+WORD = np.dtype("<u4")
+# A short observation gains little from the sparse form, and the dense one decodes faster.
+MIN_SPARSE_WORDS = 256
+# What Python spends on a byte string and its entry in a dictionary.
+KEY_OVERHEAD = 120
+
+
+class ObservationCodec:
+    """Turns observations into keys and back, bit for bit.
+
+    A key holds the observation's bytes or, when at most a quarter of its 4-byte words are non-zero,
+    their indices and then their values. The length tells the two forms apart.
+    """
+
+    def __init__(self, space: spaces.Space) -> None:
+        self.space = space
+        parts = space.spaces if isinstance(space, spaces.Dict) else {None: space}
+        self._names: list[Any] = list(parts)
+        fields = [("", part.dtype, part.shape) for part in parts.values()]
+        self._types = [part.dtype for part in parts.values()]
+        self._padding = bytes(-np.dtype(fields).itemsize % WORD.itemsize)
+        self._record = np.dtype([*fields, ("", np.uint8, (len(self._padding),))])
+        self.dense_bytes = self._record.itemsize
+
+    def encode(self, observations: Any) -> list[bytes]:
+        """One key for each row of a batch, given as an array or a dictionary of arrays."""
+        parts = [
+            np.asarray(observations if name is None else observations[name], dtype)
+            for name, dtype in zip(self._names, self._types, strict=True)
+        ]
+        return [
+            self._shorten(b"".join([part[row].tobytes() for part in parts]) + self._padding)
+            for row in range(len(parts[0]))
+        ]
+
+    def decode(self, keys: Sequence[bytes]) -> Any:
+        """The batch that ``keys`` stand for, in fresh arrays."""
+        data = bytearray().join(keys)
+        if len(data) < len(keys) * self.dense_bytes:
+            data = bytearray().join(map(self._lengthen, keys))
+        records = np.frombuffer(data, self._record)
+        parts = {name: np.ascontiguousarray(records[f"f{i}"]) for i, name in enumerate(self._names)}
+        return parts.get(None, parts)
+
+    def _shorten(self, dense: bytes) -> bytes:
+        if self.dense_bytes < MIN_SPARSE_WORDS * WORD.itemsize:
+            return dense
+        words = np.frombuffer(dense, WORD)
+        indices = np.flatnonzero(words != 0)
+        if 4 * len(indices) > len(words):
+            return dense
+        return indices.astype(WORD).tobytes() + words[indices].tobytes()
+
+    def _lengthen(self, key: bytes) -> bytes:
+        if len(key) == self.dense_bytes:
+            return key
+        indices, values = np.frombuffer(key, WORD).reshape(2, -1)
+        words = np.zeros(self.dense_bytes // WORD.itemsize, WORD)
+        words[indices] = values
+        return words.tobytes()
+
+
+@dataclass
+class ObservationBatch:
+    """Observations held as keys, and decoded only if something needs their values."""
+
+    keys: list[bytes]
+    codec: ObservationCodec
+    device: th.device
+    normaliser: VecNormalize | None = None
+    normalize_images: bool = True
+    _inputs: Any = field(default=None, init=False, repr=False)
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    @property
+    def cacheable(self) -> bool:
+        """Whether a key always means the same input. Under ``VecNormalize`` it does not."""
+        return self.normaliser is None
+
+    @property
+    def inputs(self) -> Any:
+        """What networks take: float tensors, with categories one-hot and images in [0, 1]."""
+        if self._inputs is None:
+            arrays = self.codec.decode(self.keys)
+            if self.normaliser is not None:
+                arrays = self.normaliser.normalize_obs(arrays)
+            tensors = obs_as_tensor(arrays, self.device)
+            self._inputs = preprocess_obs(tensors, self.codec.space, self.normalize_images)
+        return self._inputs
+
+    def with_keys(self, keys: list[bytes]) -> Self:
+        """Other observations from the same source."""
+        return replace(self, keys=keys)
+
+    def unnormalised(self) -> Self:
+        """The same observations, as they were before ``VecNormalize``."""
+        return self if self.normaliser is None else replace(self, normaliser=None)
+
+
+def merge_duplicates(keys: Iterable[bytes]) -> tuple[list[bytes], np.ndarray]:
+    """The distinct keys, and each given key's place among them."""
+    places: dict[bytes, int] = {}
+    rows = [places.setdefault(key, len(places)) for key in keys]
+    return list(places), np.array(rows)
+
+
+class RowCache:
+    """Remembers a fixed function's row for each distinct observation. It starts afresh when full."""
+
+    def __init__(self, compute: Callable[[ObservationBatch], th.Tensor], max_bytes: int = 2**27) -> None:
+        self._compute = compute
+        self._max_bytes = max_bytes
+        self._clear()
+
+    def __call__(self, batch: ObservationBatch) -> th.Tensor:
+        if self._bytes > self._max_bytes:
+            self._clear()
+        places = self._places
+        if missing := [key for key in batch.keys if key not in places]:
+            self._add(batch.with_keys(list(dict.fromkeys(missing))))
+        rows = th.from_numpy(np.array([places[key] for key in batch.keys]))
+        return self._table.index_select(0, rows.to(batch.device))
+
+    def _clear(self) -> None:
+        self._places: dict[bytes, int] = {}
+        self._table = th.empty(0)
+        self._bytes = 0
+
+    def _add(self, batch: ObservationBatch) -> None:
+        rows = self._compute(batch)
+        start, end = len(self._places), len(self._places) + len(batch)
+        if end > len(self._table):
+            spare = rows.new_empty((end, *rows.shape[1:]))
+            self._table = th.cat([self._table, spare]) if start else spare
+        self._table[start:end] = rows
+        self._places.update(zip(batch.keys, range(start, end), strict=True))
+        self._bytes += rows.nbytes + sum(len(key) + KEY_OVERHEAD for key in batch.keys)
