@@ -1,6 +1,7 @@
 """Train, compare and play hard-exploration agents and environments."""
 
 import argparse
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 import gymnasium as gym
+from rich.text import Text
 
 from gym_hardexplore.checks import check_choice
 
@@ -23,6 +25,9 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A label that the terminal cannot show must not end a sweep.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         args = _parse(list(sys.argv[1:] if argv is None else argv))
         if args.command not in _WITHOUT_TORCH:
@@ -52,4 +57,5 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"hardexplore: warning: {message}", file=sys.stderr)
+    # Gymnasium colours its warnings even when they go to a file.
+    print(f"hardexplore: warning: {Text.from_ansi(str(message)).plain}", file=sys.stderr)

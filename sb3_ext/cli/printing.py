@@ -15,6 +15,7 @@ from rich.progress import (
 )
 from rich.table import Column, Table
 
+from sb3_ext.agents.registry import preset
 from sb3_ext.experiments.arguments import describe
 
 if TYPE_CHECKING:
@@ -50,9 +51,9 @@ def print_report(report: "Report") -> None:
         print(f"Wrote {path}")
 
 
-def preset_line(agent: str, env_id: str, preset: dict[str, Any]) -> str:
+def preset_line(agent: str, env_id: str) -> str:
     """Say which preset applies."""
-    return f"Preset for {agent} on {env_id}: {describe(preset) or 'none'}"
+    return f"Preset for {agent} on {env_id}: {describe(preset(agent, env_id)) or 'none'}"
 
 
 def progress_bar() -> Progress:

@@ -77,10 +77,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _print_plan(jobs: Sequence["Job"]) -> None:
-    from sb3_ext.experiments.building import preset_of
-
-    for (agent, env_id), spec in {(job.spec.agent, job.spec.env_id): job.spec for job in jobs}.items():
-        print(preset_line(agent, env_id, preset_of(spec)))
+    for agent, env_id in dict.fromkeys((job.spec.agent, job.spec.env_id) for job in jobs):
+        print(preset_line(agent, env_id))
     counts = Counter(job.state for job in jobs)
     parts = [f"{counts[state]:,} {text}" for state, text in _STATES.items() if counts[state]]
     print(f"Runs: {', '.join(parts)}", flush=True)

@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from sb3_ext.experiments.building import preset_of, resolve
+    from sb3_ext.experiments.building import resolve
     from sb3_ext.experiments.interrupts import pausing_on_signals
     from sb3_ext.experiments.planning import slug
     from sb3_ext.experiments.training import Options, train_run
@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         spec = resolve(_specification(args, budget))
         folder = args.out or Path("runs", f"{spec.agent}-{slug(spec.env_id)}-seed-{spec.seed}")
-        print(preset_line(spec.agent, spec.env_id, preset_of(spec)), flush=True)
+        print(preset_line(spec.agent, spec.env_id), flush=True)
 
     with progress_bar() as bar, pausing_on_signals() as signalled:
         task = bar.add_task("", total=None)

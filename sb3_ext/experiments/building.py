@@ -11,7 +11,7 @@ import gymnasium as gym
 from gym_hardexplore.checks import check_choice
 from gym_hardexplore.envs.deep_sea import DeepSea
 from sb3_ext.agents.registry import AGENTS, agent_settings, make_agent, preset
-from sb3_ext.experiments.environments import count_states, env_argument_names, registered_id
+from sb3_ext.experiments.environments import count_states, env_argument_names
 from sb3_ext.experiments.spec import RunSpec, states_needed
 
 _LIBRARIES = ("gym-hardexplore", "gymnasium", "stable-baselines3", "torch", "numpy")
@@ -23,13 +23,8 @@ def resolve(spec: RunSpec) -> RunSpec:
     env_args = dict(spec.env_args)
     if "mapping_seed" in env_argument_names(spec.env_id):
         env_args.setdefault("mapping_seed", spec.seed)
-    agent_args = agent_settings(spec.agent, _preset_id(spec), **spec.agent_args)
+    agent_args = agent_settings(spec.agent, spec.env_id, **spec.agent_args)
     return replace(spec, env_args=env_args, agent_args=agent_args)
-
-
-def preset_of(spec: RunSpec) -> dict[str, Any]:
-    """The shipped overrides for this agent on this environment."""
-    return preset(spec.agent, _preset_id(spec))
 
 
 def build_model(spec: RunSpec, env: gym.Env) -> Any:
@@ -51,7 +46,7 @@ def make_config(spec: RunSpec, env: gym.Env, model: Any) -> dict[str, Any]:
     """The contents of ``config.json``, as they will read back."""
     config = {
         "run": asdict(spec),
-        "preset": preset_of(spec),
+        "preset": preset(spec.agent, spec.env_id),
         "settings": model.settings(),
         "n_states": count_states(env),
         "versions": {"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
@@ -60,7 +55,3 @@ def make_config(spec: RunSpec, env: gym.Env, model: Any) -> dict[str, Any]:
         return json.loads(json.dumps(config))
     except TypeError as error:
         raise ValueError(f"a run's arguments must be numbers, text, lists or tables: {error}") from None
-
-
-def _preset_id(spec: RunSpec) -> str:
-    return registered_id(spec.env_id).removeprefix("hardexplore/")

@@ -26,7 +26,7 @@ SHIPPED = Path(__file__).with_name("shipped")
 _KEYS = ("format", "title", "seeds", "budget", "stop", "eval_episodes", "metrics", "curves")
 _ENVIRONMENT_KEYS = ("id", "label", "args", "layout", "budget", "stop")
 _AGENT_KEYS = ("name", "label", "args", "grid", "seeds")
-_TYPE_NAMES = {str: "text in quotes", list: "a list", dict: "a table"}
+_TYPE_NAMES: dict[type, str] = {str: "text in quotes", list: "a list", dict: "a table"}
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -59,7 +60,7 @@ def train_run(
             return _resume(folder, options, budget)
     spec = resolve(spec)
     # Built first, so that a mistake leaves no folder behind.
-    with make_env(spec.env_id, spec.env_args) as env:
+    with closing(make_env(spec.env_id, spec.env_args)) as env:
         model = build_model(spec, env)
         config = make_config(spec, env, model)
         _check_vacant(folder)
@@ -86,7 +87,7 @@ def _resume(folder: Path, options: Options, budget: Budget | None) -> dict[str, 
             raise ValueError(f"{folder} kept no checkpoint, so it cannot be extended")
         # A finished run that is extended would otherwise stop again at once.
         spec = replace(spec, stop=Stop())
-    with make_env(spec.env_id, spec.env_args) as env:
+    with closing(make_env(spec.env_id, spec.env_args)) as env:
         records = Records(env)
         if checkpoint is None:
             model = build_model(spec, env)

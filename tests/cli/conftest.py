@@ -1,0 +1,45 @@
+from types import SimpleNamespace
+
+import pytest
+
+from sb3_ext.cli import main
+
+FAULTY_ENVS = """
+import os
+import gymnasium as gym
+from gym_hardexplore.envs.chain import RandomisedChain
+
+class NanReward(RandomisedChain):
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, float("nan"), *rest
+
+class Fatal(RandomisedChain):
+    def step(self, action):
+        os._exit(1)
+
+gym.register("NanReward-v0", NanReward)
+gym.register("Fatal-v0", Fatal)
+"""
+
+
+@pytest.fixture
+def hardexplore(capsys, tmp_path, monkeypatch):
+    """Run a command line in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def hardexplore(line):
+        status = main(line.split())
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err)
+
+    return hardexplore
+
+
+@pytest.fixture
+def faulty_envs(tmp_path_factory, monkeypatch):
+    """Make ``faulty_envs:NanReward-v0`` and ``faulty_envs:Fatal-v0`` importable, in subprocesses too."""
+    folder = tmp_path_factory.mktemp("modules")
+    (folder / "faulty_envs.py").write_text(FAULTY_ENVS)
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setenv("PYTHONPATH", str(folder))
