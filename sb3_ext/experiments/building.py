@@ -37,8 +37,8 @@ def build_model(spec: RunSpec, env: gym.Env) -> Any:
         states_needed(spec.stop.states, count_states(env))
     try:
         return make_agent(spec.agent, env, seed=spec.seed, **spec.agent_args)
-    except (TypeError, AssertionError, NotImplementedError) as error:
-        # SB3 reports most bad arguments and spaces in these ways.
+    except (TypeError, AssertionError, RuntimeError) as error:
+        # SB3 and torch report most bad arguments and spaces in these ways.
         raise ValueError(f"cannot make {spec.agent} for {spec.env_id}: {error}") from error
 
 

@@ -31,13 +31,17 @@ def make_env(env_id: str, arguments: dict[str, Any]) -> gym.Env:
     """``gym.make``, raising ``ValueError`` for a bad id or argument."""
     name = registered_id(env_id)
     try:
-        return gym.make(name, **arguments)
+        env = gym.make(name, **arguments)
     except (TypeError, AssertionError, KeyError) as error:
         # Checked only after a failure, since a constructor may take **kwargs.
         valid = [*env_argument_names(name), "max_episode_steps"]
         for argument in arguments:
             check_choice(f"{name} argument", argument, valid)
-        raise ValueError(f"cannot make {name}: {error}") from error
+        raise ValueError(f"cannot make {name}: {error!r}") from error
+    # SB3 takes no tuples.
+    return (
+        gym.wrappers.FlattenObservation(env) if isinstance(env.observation_space, gym.spaces.Tuple) else env
+    )
 
 
 def episode_limit(env: gym.Env) -> int | None:

@@ -1,9 +1,11 @@
 import json
+import signal
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
+from gym_hardexplore.envs.chain import RandomisedChain
 from sb3_ext.experiments import training
 from sb3_ext.experiments.folder import locked
 
@@ -61,6 +63,22 @@ def test_only_what_is_new_or_changed_is_trained(run, hardexplore):
     results.unlink()
     assert "unique_states.png" in hardexplore("plot runs/trial").out
     assert results.read_text() == before
+
+
+def test_an_interrupted_sweep_resumes_its_run_and_starts_the_rest(run, monkeypatch):
+    step = RandomisedChain.step
+
+    def step_and_interrupt(env, action):
+        monkeypatch.setattr(RandomisedChain, "step", step)
+        signal.raise_signal(signal.SIGINT)
+        return step(env, action)
+
+    monkeypatch.setattr(RandomisedChain, "step", step_and_interrupt)
+    two_seeds = FILE.replace("[0]", "[0, 1]").replace('"greedy_return"', '"steps"')
+    assert run(two_seeds).status == 130
+    assert "1 to resume, 1 new" in run(two_seeds).out
+    assert [json.loads(path.read_text())["resumes"] for path in sorted(summaries())] == [1, 0]
+    assert list(pd.read_csv("runs/trial/results.csv")["steps"]) == [60, 60]
 
 
 def test_a_changed_default_is_noticed_and_the_old_run_kept(run):

@@ -35,6 +35,7 @@ def test_any_gymnasium_id_works(hardexplore):
     result = hardexplore(f"train dqn FrozenLake-v1 --env-arg is_slippery=false --out run {SHORT}")
     assert "Preset for dqn on FrozenLake-v1: none" in result.out
     assert load_run(Path("run"))[0].env_args == {"is_slippery": False}
+    assert hardexplore(f"train dqn Blackjack-v1 {SHORT}").status == 0  # its observation is a tuple
 
 
 def test_coefficients_reach_the_agent(hardexplore):
@@ -60,6 +61,7 @@ def test_coefficients_reach_the_agent(hardexplore):
         ("train dqn DeepSea-v0 --agent-arg gama=0.9", "did you mean 'gamma'"),
         ("train dqn DeepSea-v0 --agent-arg learning_rate=fast", "learning"),
         ("train approx-rnd DeepSea-v0 --agent-arg action_coef=-1", "action_coef"),
+        ("train dqn DeepSea-v0 --agent-arg device=gpu", "gpu"),
         ("train dqn DeepSea-v0 --steps 0", "steps must be"),
         ("train dqn DeepSea-v0 --steps many", "--steps"),
         ("train dqn DeepSea-v0 --seed -1", "seed must be"),
