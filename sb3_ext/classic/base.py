@@ -42,6 +42,9 @@ class ClassicAgent(BaseAlgorithm):
     ``statistics``, and writes ``_explore``, ``_exploit`` and ``_update``. The arguments here are SB3's.
     """
 
+    # Settings that are baked into the saved statistics, which load() therefore cannot change.
+    _fixed_settings: tuple[str, ...] = ()
+
     def __init__(
         self,
         env: GymEnv | str | None,
@@ -110,8 +113,8 @@ class ClassicAgent(BaseAlgorithm):
         """Act and learn for ``total_timesteps`` steps, logging every ``log_interval`` episodes."""
         if self.env is None:
             raise ValueError("this agent has no environment: pass env to load(), or call set_env()")
-        if isinstance(total_timesteps, float) and total_timesteps.is_integer():
-            total_timesteps = int(total_timesteps)
+        if isinstance(total_timesteps, float) and total_timesteps % 1 == 0:
+            total_timesteps = int(total_timesteps)  # SB3 users write 1e5
         total_timesteps, callback = self._setup_learn(
             check_integer("total_timesteps", total_timesteps, 0),
             callback,
@@ -207,7 +210,7 @@ class ClassicAgent(BaseAlgorithm):
         # Listed by hand, so that renaming a private attribute cannot break a saved file.
         data = {
             "format_version": FORMAT_VERSION,
-            "agent": type(self).__name__,
+            "agent": self._shipped_name(),
             "arguments": {**self._arguments(), "seed": self.seed},
             "observation_space": self.observation_space,
             "action_space": self.action_space,
@@ -232,7 +235,7 @@ class ClassicAgent(BaseAlgorithm):
         data, parameters, _ = load_from_zip_file(
             path, device="cpu", custom_objects=custom_objects, print_system_info=print_system_info
         )
-        if data is None or data.get("agent") not in [parent.__name__ for parent in cls.__mro__]:
+        if data is None or data.get("agent") != cls._shipped_name():
             raise ValueError(f"{path} holds {(data or {}).get('agent', 'another agent')}, not {cls.__name__}")
         if data["format_version"] > FORMAT_VERSION:
             raise ValueError(
@@ -256,11 +259,14 @@ class ClassicAgent(BaseAlgorithm):
             model.set_env(env)
             if model.seed is not None:
                 # The first seed again would replay the contexts and noise that were already learned from.
-                env.seed(int(np.random.SeedSequence([model.seed, model.num_timesteps]).generate_state(1)[0]))
+                later = np.random.SeedSequence([model.seed, model.num_timesteps]).generate_state(1)[0]
+                BaseAlgorithm.set_random_seed(model, int(later))
         return model
 
-    # Settings that are baked into the saved statistics, which load() therefore cannot change.
-    _fixed_settings: tuple[str, ...] = ()
+    @classmethod
+    def _shipped_name(cls) -> str:
+        """This class's name, or that of the agent from which a user derived it."""
+        return next(parent.__name__ for parent in cls.__mro__ if parent.__module__.startswith("sb3_ext."))
 
     def _check_overrides(self, saved: dict[str, Any]) -> None:
         for name in self._fixed_settings:

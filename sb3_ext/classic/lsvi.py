@@ -39,6 +39,9 @@ class _LeastSquaresAgent(ClassicAgent):
 
     epsilon = 0.0
     _randomised = False
+    statistics: Experience
+    _acting: np.ndarray | None  # the theta that this episode follows
+    _estimate: np.ndarray | None  # the theta without noise, fitted on demand
 
     def __init__(
         self,
@@ -88,7 +91,6 @@ class _LeastSquaresAgent(ClassicAgent):
         self._acting = self._estimate = None
 
     def _setup_model(self) -> None:
-        self.statistics: Experience
         if self.features is None:
             self.statistics = TabularExperience(self._n_actions, self.max_states)
         else:
@@ -96,8 +98,7 @@ class _LeastSquaresAgent(ClassicAgent):
             space.seed(0)
             features, example = _resolve(self.features), np.asarray(space.sample())
             self.statistics = LinearExperience(self._n_actions, self.max_states, features, example)
-        self._acting: np.ndarray | None = None
-        self._estimate: np.ndarray | None = None
+        self._acting = self._estimate = None
         self._episode_steps = 0
 
     def _check_overrides(self, saved: dict[str, Any]) -> None:
