@@ -110,7 +110,9 @@ class GradientFeatures(nn.Module):
     def refresh(self) -> None:
         """Copy the source network's present weights."""
         own, source = self.network, self._source[0]
-        pairs = zip([*own.parameters(), *own.buffers()], [*source.parameters(), *source.buffers()], strict=True)
+        pairs = zip(
+            [*own.parameters(), *own.buffers()], [*source.parameters(), *source.buffers()], strict=True
+        )
         for mine, theirs in pairs:
             mine.data.copy_(theirs.data)
 

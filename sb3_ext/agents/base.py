@@ -1,0 +1,314 @@
+"""What a deep agent is made of: its settings, its parts, and how they are saved."""
+
+import io
+import math
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3 import DQN, dqn
+from stable_baselines3.common.base_class import maybe_make_env
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.save_util import load_from_pkl
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from stable_baselines3.common.utils import LinearSchedule
+
+from gym_hardexplore.checks import (
+    argument_names,
+    check_arguments,
+    check_choice,
+    check_flag,
+    check_integer,
+    check_number,
+    check_positive,
+)
+from sb3_ext.agents.fast_learner import make_learner
+from sb3_ext.agents.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
+from sb3_ext.buffers import TransitionBuffer
+from sb3_ext.observations import ObservationCodec
+
+FORMAT_VERSION = 1
+DEFAULT_BUFFER_SIZE = 200_000
+DEFAULT_IMAGE_BUFFER_BYTES = 2 * 10**9
+MAX_BATCH_SIZE = 65_536
+MAX_N_STEPS = 1000
+STOCK_POLICIES: dict[Any, type[MlpPolicy]] = {
+    dqn.MlpPolicy: MlpPolicy,
+    dqn.CnnPolicy: CnnPolicy,
+    dqn.MultiInputPolicy: MultiInputPolicy,
+}
+
+
+class BaseDQN(DQN):
+    """Stable-Baselines3's DQN arguments, with defaults for exploration, and these besides.
+
+    :param buffer_size: None is 200,000, or as many images as fit in 2 GB if that is fewer
+    :param gradient_steps: None is one for each parallel env, which keeps the updates per transition
+    :param double_q: let the online network choose the action in the target
+    :param advantage_coef: share of the action gap taken off the target (Bellemare et al. 2016)
+    :param loss: ``"huber"`` or ``"mse"``
+    :param recent_fraction: share of each batch drawn from the last ``recent_steps`` transitions
+    :param input_scale: root mean square of the centred inputs, as measured over the first
+        ``learning_starts`` steps; None leaves the inputs as they are
+    """
+
+    policy_aliases: ClassVar[dict[str, Any]] = {
+        "MlpPolicy": MlpPolicy,
+        "CnnPolicy": CnnPolicy,
+        "MultiInputPolicy": MultiInputPolicy,
+    }
+    FAMILY: ClassVar[str] = "DQNCore"
+    policy: MlpPolicy
+    q_net: Any
+    replay_buffer: TransitionBuffer
+    action_space: spaces.Discrete
+
+    def __init__(
+        self,
+        policy: str | type[MlpPolicy],
+        env: GymEnv | str | None,
+        *,
+        learning_rate: float | Schedule = 5e-4,
+        buffer_size: int | None = None,
+        learning_starts: int = 200,
+        batch_size: int = 64,
+        tau: float = 1.0,
+        gamma: float = 0.98,
+        train_freq: int | tuple[int, str] = 1,
+        gradient_steps: int | None = None,
+        replay_buffer_class: type[TransitionBuffer] | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        n_steps: int = 1,
+        target_update_interval: int = 4,
+        exploration_fraction: float = 0.0,
+        exploration_initial_eps: float = 1.0,
+        exploration_final_eps: float = 0.02,
+        max_grad_norm: float = 10.0,
+        double_q: bool = True,
+        advantage_coef: float = 0.5,
+        loss: str = "huber",
+        recent_fraction: float = 0.5,
+        recent_steps: int = 2000,
+        input_scale: float | None = 0.5,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+    ) -> None:
+        if env is not None:
+            env = maybe_make_env(env, verbose)
+            _check_action_space(type(self).__name__, env.action_space)
+        if isinstance(policy, str):
+            check_choice("policy", policy, self.policy_aliases)
+        super().__init__(
+            STOCK_POLICIES.get(policy, policy),
+            env,  # type: ignore[arg-type]
+            learning_rate=learning_rate,
+            buffer_size=buffer_size,  # type: ignore[arg-type]
+            learning_starts=learning_starts,
+            batch_size=batch_size,
+            tau=tau,
+            gamma=gamma,
+            train_freq=tuple(train_freq) if isinstance(train_freq, list) else train_freq,
+            gradient_steps=gradient_steps,  # type: ignore[arg-type]
+            replay_buffer_class=replay_buffer_class or TransitionBuffer,
+            replay_buffer_kwargs=replay_buffer_kwargs,
+            optimize_memory_usage=optimize_memory_usage,
+            n_steps=n_steps,
+            target_update_interval=target_update_interval,
+            exploration_fraction=exploration_fraction,
+            exploration_initial_eps=exploration_initial_eps,
+            exploration_final_eps=exploration_final_eps,
+            max_grad_norm=max_grad_norm,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=policy_kwargs,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            _init_setup_model=False,
+        )
+        self.double_q, self.advantage_coef, self.loss = double_q, advantage_coef, loss
+        self.recent_fraction, self.recent_steps = recent_fraction, recent_steps
+        self.input_scale = input_scale
+        self.format_version, self.family = FORMAT_VERSION, self.FAMILY
+        self.steps_seen = 0  # unlike num_timesteps, no call to learn() resets it
+        self.first_budget = 0
+        self.warmed_up = False
+        if _init_setup_model:
+            self._setup_model()
+
+    def learn(  # type: ignore[override]
+        self,
+        total_timesteps: int = 100_000,
+        callback: MaybeCallback = None,
+        log_interval: int = 4,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        steps = math.ceil(check_number("total_timesteps", total_timesteps, 0))
+        name = tb_log_name or type(self).__name__
+        return super().learn(steps, callback, log_interval, name, reset_num_timesteps, progress_bar)
+
+    def settings(self) -> dict[str, Any]:
+        """Every constructor argument that shapes learning, resolved, in a form that JSON can hold."""
+        skipped = ("env", "device", "verbose", "tensorboard_log", "stats_window_size", "_init_setup_model")
+        settings = {name: getattr(self, name) for name in argument_names(type(self)) if name not in skipped}
+        frequency: Any = self.train_freq
+        settings["policy"] = self.policy_class.__name__
+        settings["train_freq"] = [frequency.frequency, frequency.unit.value]
+        settings["policy_kwargs"] = {"net_arch": self.policy.net_arch, **self.policy_kwargs}
+        return _plain(settings | self._saved_settings())
+
+    def load_replay_buffer(
+        self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True
+    ) -> None:
+        buffer = load_from_pkl(path, self.verbose)
+        if not isinstance(buffer, TransitionBuffer):
+            raise ValueError(f"{path} holds a {type(buffer).__name__}, not a buffer of one of these agents")
+        for name in ("observation_space", "action_space", "n_envs", "n_members"):
+            if (saved := getattr(buffer, name)) != (own := getattr(self.replay_buffer, name)):
+                raise ValueError(f"the saved replay buffer has {name} {saved}, and this model has {own}")
+        for name in ("mask_prob", "reward_noise"):
+            if (saved := getattr(buffer, name)) != (own := getattr(self.replay_buffer, name)):
+                raise ValueError(f"the saved replay buffer was drawn with {name} {saved}, not {own}")
+        # How a buffer is read is up to the model that reads it.
+        for name in ("n_steps", "gamma", "recent_fraction", "recent_steps", "device", "rng"):
+            setattr(buffer, name, getattr(self.replay_buffer, name))
+        self.replay_buffer = buffer
+
+    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
+        super().set_parameters(load_path_or_dict, exact_match, device)
+        # Trained weights only make sense with the scaler that came with them: never fit it again.
+        self.warmed_up = self.warmed_up or bool(self.policy.optimizer.state)
+
+    def set_random_seed(self, seed: int | None = None) -> None:
+        super().set_random_seed(seed)
+        # The step count keeps a loaded model from repeating the draws of its first steps.
+        self._rng = np.random.default_rng(
+            [np.random.randint(2**31) if seed is None else seed, self.steps_seen]
+        )
+        if self.replay_buffer is not None:
+            self.replay_buffer.rng = self._rng
+
+    def _setup_model(self) -> None:
+        self._check_saved_format()
+        if self.buffer_size is None:
+            self.buffer_size = _default_buffer_size(self.observation_space)
+        if self.gradient_steps is None:
+            self.gradient_steps = self.n_envs
+        self._check_settings()
+        # The user's own dictionaries are what gets saved, and compared on loading.
+        given = self.policy_kwargs, self.replay_buffer_kwargs
+        self.policy_kwargs = self._policy_settings() | self.policy_kwargs
+        self.replay_buffer_kwargs = self._buffer_settings() | self.replay_buffer_kwargs
+        # DQN's own set-up would warn that parallel envs outnumber the short target interval.
+        OffPolicyAlgorithm._setup_model(self)
+        self.policy_kwargs, self.replay_buffer_kwargs = given
+        self._create_aliases()
+        self.replay_buffer.rng = self._rng
+        self.learner = make_learner(self.policy)
+        self.exploration_schedule = LinearSchedule(
+            self.exploration_initial_eps, self.exploration_final_eps, self.exploration_fraction
+        )
+        if not self.steps_seen:
+            anneals = self.exploration_fraction > 0
+            self.exploration_rate = self.exploration_initial_eps if anneals else self.exploration_final_eps
+
+    def _policy_settings(self) -> dict[str, Any]:
+        return {"input_scale": self.input_scale}
+
+    def _buffer_settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("n_steps", "gamma", "recent_fraction", "recent_steps")}
+
+    def _saved_settings(self) -> dict[str, Any]:
+        """Arguments whose attribute holds something other than what was given."""
+        return {}
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "learner", "_rng"]
+
+    def _check_saved_format(self) -> None:
+        if self.format_version > FORMAT_VERSION:
+            raise ValueError(
+                f"this model has format {self.format_version}, and this release reads up to "
+                f"{FORMAT_VERSION}; upgrade gym-hardexplore"
+            )
+        if self.family != self.FAMILY:
+            raise ValueError(f"this file holds a {self.family}; load it with {self.family}.load")
+
+    def _check_settings(self) -> None:
+        if not callable(self.learning_rate):
+            check_number("learning_rate", self.learning_rate, 0)
+        check_integer("buffer_size", self.buffer_size, 1)
+        check_number("learning_starts", self.learning_starts, 0)
+        check_integer("batch_size", self.batch_size, 1, MAX_BATCH_SIZE)
+        check_integer("gradient_steps", self.gradient_steps, -1)
+        check_integer("n_steps", self.n_steps, 1, MAX_N_STEPS)
+        check_integer("target_update_interval", self.target_update_interval, 1)
+        check_integer("recent_steps", self.recent_steps, 1)
+        frequency: Any = self.train_freq
+        check_integer("train_freq", frequency[0] if isinstance(frequency, tuple) else frequency, 1)
+        shares = ("tau", "gamma", "exploration_initial_eps", "exploration_final_eps", "recent_fraction")
+        for name in (*shares, "advantage_coef"):
+            check_number(name, getattr(self, name), 0, 1)
+        check_number("exploration_fraction", self.exploration_fraction, 0)
+        if self.max_grad_norm != math.inf:
+            check_positive("max_grad_norm", self.max_grad_norm)
+        if self.input_scale is not None:
+            check_positive("input_scale", self.input_scale)
+        if self.seed is not None:
+            self.seed = check_integer("seed", self.seed, 0, 2**32 - 1)
+        check_flag("double_q", self.double_q)
+        check_choice("loss", self.loss, ("huber", "mse"))
+        for name, parent in (("policy_class", MlpPolicy), ("replay_buffer_class", TransitionBuffer)):
+            if not (isinstance(given := getattr(self, name), type) and issubclass(given, parent)):
+                raise ValueError(
+                    f"{name} must be a subclass of {parent.__module__}.{parent.__name__}, got {given!r}"
+                )
+        check_arguments("policy_kwargs", self.policy_kwargs, self.policy_class)
+        check_arguments("replay_buffer_kwargs", self.replay_buffer_kwargs, self.replay_buffer_class)  # type: ignore[arg-type]
+        owned = {
+            "n_members",
+            "prior_scale",
+            "input_scale",
+            "mask_prob",
+            "reward_noise",
+            *self._buffer_settings(),
+        }
+        if misplaced := owned & {*self.policy_kwargs, *self.replay_buffer_kwargs}:
+            raise ValueError(f"give {min(misplaced)} to the agent itself, not to its policy or buffer")
+
+
+def _check_action_space(agent: str, space: spaces.Space) -> None:
+    if not isinstance(space, spaces.Discrete):
+        kind = "continuous" if isinstance(space, spaces.Box) else "not Discrete"
+        raise ValueError(f"{agent} needs a discrete action space, and this one is {kind}: {space}")
+    if space.start != 0:
+        raise ValueError(f"{agent} needs actions that are numbered from 0, got {space}")
+
+
+def _default_buffer_size(space: spaces.Space) -> int:
+    parts = space.values() if isinstance(space, spaces.Dict) else [space]
+    if any(len(part.shape or ()) >= 3 for part in parts):
+        return min(DEFAULT_BUFFER_SIZE, DEFAULT_IMAGE_BUFFER_BYTES // ObservationCodec(space).dense_bytes)
+    return DEFAULT_BUFFER_SIZE
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, type):
+        return f"{value.__module__}:{value.__qualname__}"
+    return value if value is None or isinstance(value, bool | int | float | str) else repr(value)

@@ -1,0 +1,232 @@
+"""DQN with an exploration bonus."""
+
+import inspect
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.type_aliases import GymEnv
+from torch import nn
+
+from gym_hardexplore.checks import check_arguments, check_choice, check_flag, check_number
+from sb3_ext.agents.core import DQNCore
+from sb3_ext.agents.loops import EpisodeCounts
+from sb3_ext.agents.policies import MlpPolicy
+from sb3_ext.bonuses.approx_rnd import ApproxRND
+from sb3_ext.bonuses.base import Bonus
+from sb3_ext.bonuses.count import CountBonus
+from sb3_ext.bonuses.rnd import RND
+from sb3_ext.buffers import Windows
+from sb3_ext.observations import ObservationBatch
+
+BONUSES: dict[str, type[Bonus]] = {"approx_rnd": ApproxRND, "rnd": RND, "count": CountBonus}
+
+# What the coefficients that are left as None become, by the kind of bonus.
+NO_BONUS = {"action_coef": 0.0, "bootstrap_coef": 0.0, "reward_coef": 0.0, "loop_penalty": 0.0}
+PAIR_BONUS = NO_BONUS | {"action_coef": 1.0, "bootstrap_coef": 1.0, "loop_penalty": 0.1}
+STATE_BONUS = NO_BONUS | {"reward_coef": 0.1, "loop_penalty": 0.1}
+
+# The bonus catches up on the warm-up's transitions this many at a time.
+CATCH_UP_SIZE = 8
+
+
+class BonusDQN(DQNCore):
+    """DQN with a bonus b, used in up to three places. It takes ``BaseDQN``'s arguments too.
+
+    :param bonus: ``"approx_rnd"``, ``"rnd"``, ``"count"``, a ``Bonus`` subclass, or None for plain DQN
+    :param bonus_kwargs: passed to the bonus
+    :param action_coef: act on Q(s, a) + action_coef b(s, a). None is 1, or 0 for a state-only bonus
+    :param bootstrap_coef: the target's max is over Q(s', a') + bootstrap_coef b(s', a'). None as above
+    :param reward_coef: learn from r + reward_coef b. None is 0, or 0.1 for a state-only bonus
+    :param loop_penalty: when acting, taken off for each time that this very observation and action
+        have occurred in this episode. None is 0.1, or 0 without a bonus
+    :param thompson: act on one of approximate RND's k signed errors for a whole episode, not on b
+    """
+
+    FAMILY = "BonusDQN"
+
+    def __init__(
+        self,
+        policy: str | type[MlpPolicy],
+        env: GymEnv | str | None,
+        bonus: str | type[Bonus] | None = None,
+        bonus_kwargs: dict[str, Any] | None = None,
+        action_coef: float | None = None,
+        bootstrap_coef: float | None = None,
+        reward_coef: float | None = None,
+        *,
+        loop_penalty: float | None = None,
+        thompson: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        self.bonus_type, self.bonus_kwargs = bonus, dict(bonus_kwargs or {})
+        self.action_coef: Any = action_coef
+        self.bootstrap_coef: Any = bootstrap_coef
+        self.reward_coef: Any = reward_coef
+        self.loop_penalty: Any = loop_penalty
+        self.thompson = thompson
+        super().__init__(policy, env, **kwargs)
+
+    def bonus_values(self, observation: Any) -> np.ndarray:
+        """b for one observation or a batch, as ``predict`` takes them: (..., actions), or (..., 1)."""
+        if self.bonus is None:
+            raise ValueError("this agent has no bonus")
+        return self._inspect(self.bonus, observation)
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        self.bonus: Any = self._make_bonus()
+        self._resolve_coefficients()
+        self._episode_counts = [EpisodeCounts(int(self.action_space.n)) for _ in range(self.n_envs)]
+        self._error_rows = np.zeros(self.n_envs, np.int64)
+
+    def _make_bonus(self) -> Bonus | None:
+        kind = self.bonus_type
+        if kind is None:
+            if self.bonus_kwargs:
+                raise ValueError("bonus_kwargs were given, but bonus is None")
+            return None
+        if isinstance(kind, str):
+            kind = BONUSES[check_choice("bonus", kind, BONUSES)]
+            check_arguments("bonus_kwargs", self.bonus_kwargs, kind)
+        elif not (isinstance(kind, type) and issubclass(kind, Bonus)):
+            raise ValueError(
+                f"bonus must be a name, None, or a subclass (not an instance) of Bonus, got {kind!r}"
+            )
+        network = nn.Sequential(self.q_net.scaler, self.q_net.features_extractor, self.q_net.q_net)
+        example = self._batch([bytes(self.replay_buffer.codec.dense_bytes)]).unnormalised().inputs
+        bonus = kind.for_agent(
+            self.observation_space, self.action_space, network, example, **self.bonus_kwargs
+        )
+        return bonus.to(self.device)
+
+    def _resolve_coefficients(self) -> None:
+        bonus = self.bonus
+        defaults = NO_BONUS if bonus is None else STATE_BONUS if bonus.state_only else PAIR_BONUS
+        for name, default in defaults.items():
+            given = getattr(self, name)
+            setattr(self, name, default if given is None else check_number(name, given, 0))
+            if bonus is None and given and name != "loop_penalty":
+                raise ValueError(f"{name} is {given}, but bonus is None")
+        if self.action_coef and bonus.state_only:
+            raise ValueError(
+                f"action_coef must be 0 for {type(bonus).__name__}: a state-only bonus cannot rank actions"
+            )
+        if check_flag("thompson", self.thompson) and not (isinstance(bonus, ApproxRND) and bonus.k):
+            raise ValueError('thompson=True needs bonus="approx_rnd", with a finite k')
+
+    @th.no_grad()
+    def _bonus_of(self, observations: ObservationBatch) -> th.Tensor:
+        values = self.bonus.evaluate(observations)
+        expected = (len(observations), 1 if self.bonus.state_only else int(self.action_space.n))
+        if values.shape != expected:
+            raise ValueError(
+                f"{type(self.bonus).__name__} must return shape {expected}, got {tuple(values.shape)}"
+            )
+        return values.float()
+
+    def _action_scores(self, observations: ObservationBatch) -> np.ndarray:
+        scores = super()._action_scores(observations)
+        if self.action_coef and self.thompson:
+            errors = self.bonus.evaluate_errors(observations).cpu().numpy()
+            scores += self.action_coef * errors[np.arange(len(errors)), :, self._error_rows]
+        elif self.action_coef:
+            scores += self.action_coef * self._bonus_of(observations).cpu().numpy()
+        if self.loop_penalty:
+            for row, counts, key in zip(scores, self._episode_counts, observations.keys, strict=True):
+                row -= self.loop_penalty * counts[key]
+        return scores
+
+    def _bootstrap_optimism(self, observations: ObservationBatch) -> th.Tensor | None:
+        return self.bootstrap_coef * self._bonus_of(observations) if self.bootstrap_coef else None
+
+    def _returns(self, windows: Windows) -> th.Tensor:
+        returns = super()._returns(windows)
+        if not self.reward_coef:
+            return returns
+        # Computed now, not when the step was stored, so that old steps lose their novelty.
+        buffer, indices = self.replay_buffer, windows.indices.ravel()
+        state_only = self.bonus.state_only
+        observations, rows = self._distinct((buffer.next_keys if state_only else buffer.keys).take(indices))
+        columns = 0 if state_only else self._tensor(buffer.actions.take(indices))
+        bonuses = self._bonus_of(observations)[rows, columns].view(windows.indices.shape)
+        return returns + self.reward_coef * (bonuses * self._tensor(windows.weights)).sum(1, keepdim=True)
+
+    def _start_learning(self, observations: ObservationBatch, indices: np.ndarray) -> None:
+        if self.bonus is not None:
+            self.bonus.start(observations.inputs)
+            for start in range(0, len(indices), CATCH_UP_SIZE):
+                self._train_bonus(indices[start : start + CATCH_UP_SIZE])
+
+    def _observe(self, indices: np.ndarray) -> None:
+        if self.loop_penalty:
+            buffer = self.replay_buffer
+            for counts, index in zip(self._episode_counts, indices.tolist(), strict=True):
+                counts.add(buffer.keys.item(index), buffer.actions.item(index))
+        if self.bonus is not None:
+            self._train_bonus(indices)
+
+    def _train_bonus(self, indices: np.ndarray) -> None:
+        buffer = self.replay_buffer
+        if self.bonus.n_replayed:
+            indices = np.concatenate([indices, buffer.draw(self.bonus.n_replayed)])
+        self.bonus.learn(
+            self._batch(buffer.keys.take(indices).tolist()),
+            self._tensor(buffer.actions.take(indices)),
+            self._batch(buffer.next_keys.take(indices).tolist()),
+        )
+
+    def _start_episodes(self, envs: np.ndarray) -> None:
+        for env in envs:
+            self._episode_counts[env].clear()
+        if self.thompson:
+            self._error_rows[envs] = self._rng.integers(self.bonus.k, size=len(envs))
+
+    def dump_logs(self) -> None:
+        if self.bonus is not None and self.warmed_up:
+            self.logger.record("exploration/bonus", self._bonus_of(self._recent_observations()).mean().item())
+        super().dump_logs()
+
+    def _saved_settings(self) -> dict[str, Any]:
+        if not isinstance(self.bonus_type, str):
+            return {"bonus": self.bonus_type}
+        parameters = inspect.signature(type(self.bonus)).parameters.values()
+        defaults = {
+            p.name: p.default for p in parameters if p.default is not p.empty and p.name != "action_space"
+        }
+        return {"bonus": self.bonus_type, "bonus_kwargs": defaults | self.bonus_kwargs}
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_episode_counts", "_error_rows"]
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        modules, tensors = super()._get_torch_save_params()
+        return [*modules, *([] if self.bonus is None else ["bonus"])], tensors
+
+
+class ApproxRNDDQN(BonusDQN):
+    """``BonusDQN`` with approximate RND, used when acting and in the target's max."""
+
+    def __init__(
+        self,
+        policy: str | type[MlpPolicy],
+        env: GymEnv | str | None,
+        bonus: str | type[Bonus] | None = "approx_rnd",
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(policy, env, bonus, *args, **kwargs)
+
+
+class RNDDQN(BonusDQN):
+    """``BonusDQN`` with random network distillation, used as a reward."""
+
+    def __init__(
+        self,
+        policy: str | type[MlpPolicy],
+        env: GymEnv | str | None,
+        bonus: str | type[Bonus] | None = "rnd",
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(policy, env, bonus, *args, **kwargs)

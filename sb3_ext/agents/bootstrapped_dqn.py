@@ -1,0 +1,128 @@
+"""Bootstrapped ensembles with random priors (Osband et al. 2016, 2018, 2019)."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
+from torch import nn
+
+from gym_hardexplore.checks import check_integer, check_number, check_positive
+from sb3_ext.agents.core import DQNCore
+from sb3_ext.agents.policies import MlpPolicy
+from sb3_ext.buffers import Windows
+from sb3_ext.observations import ObservationBatch
+
+MAX_MEMBERS = 1000
+NET_ARCH = [50, 50]
+# Without momentum, Adam can skip the weights of inputs that are zero (see LazyAdam).
+ADAM_BETAS = (0.0, 0.999)
+
+
+class BootstrappedDQN(DQNCore):
+    """An ensemble Q_k = f_k + prior_scale p_k, of which one member acts for a whole episode.
+
+    It takes ``BaseDQN``'s arguments too; those named below only have other defaults.
+
+    :param n_members: size of the ensemble
+    :param prior_scale: weight of each member's frozen random network p_k
+    :param prior_l2: each member's loss gains prior_l2 |weights - its initial weights|^2
+    :param mask_prob: chance that a member learns from a transition
+    :param reward_noise: standard deviation of the noise that each member sees on each reward
+    """
+
+    FAMILY = "BootstrappedDQN"
+
+    def __init__(
+        self,
+        policy: str | type[MlpPolicy],
+        env: GymEnv | str | None,
+        n_members: int = 20,
+        prior_scale: float = 5.0,
+        prior_l2: float = 0.0,
+        mask_prob: float = 0.5,
+        reward_noise: float = 0.0,
+        *,
+        learning_rate: float | Schedule = 1e-3,
+        batch_size: int = 128,
+        gamma: float = 0.99,
+        exploration_final_eps: float = 0.0,
+        double_q: bool = False,
+        advantage_coef: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        self.n_members, self.prior_scale, self.prior_l2 = n_members, prior_scale, prior_l2
+        self.mask_prob, self.reward_noise = mask_prob, reward_noise
+        super().__init__(
+            policy,
+            env,
+            learning_rate=learning_rate,
+            batch_size=batch_size,
+            gamma=gamma,
+            exploration_final_eps=exploration_final_eps,
+            double_q=double_q,
+            advantage_coef=advantage_coef,
+            **kwargs,
+        )
+
+    def member_q_values(self, observation: Any) -> np.ndarray:
+        """Every member's Q for one observation or a batch: (..., members, actions)."""
+        return self._inspect(self.q_net.member_values, observation)
+
+    def q_spread(self, observation: Any) -> np.ndarray:
+        """The standard deviation of Q over the members: (..., actions)."""
+        return self.member_q_values(observation).std(axis=-2)
+
+    def dump_logs(self) -> None:
+        if self.warmed_up:
+            values = self.learner.values(self.learner.prepare(self._recent_observations()))
+            self.logger.record("exploration/q_spread", values.std(1, correction=0).mean().item())
+        super().dump_logs()
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        check_integer("n_members", self.n_members, 1, MAX_MEMBERS)
+        for name in ("prior_scale", "prior_l2", "reward_noise"):
+            check_number(name, getattr(self, name), 0)
+        check_number("mask_prob", check_positive("mask_prob", self.mask_prob), 0, 1)
+
+    def _policy_settings(self) -> dict[str, Any]:
+        settings = super()._policy_settings() | {"n_members": self.n_members, "prior_scale": self.prior_scale}
+        settings["net_arch"] = list(NET_ARCH)
+        if "optimizer_class" not in self.policy_kwargs:
+            settings["optimizer_kwargs"] = {"betas": ADAM_BETAS}
+        return settings
+
+    def _buffer_settings(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("n_members", "mask_prob", "reward_noise")}
+        return super()._buffer_settings() | own
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        initial = self.q_net.trained_parameters() if self.prior_l2 else []
+        self.initial_weights = nn.ParameterList(p.detach().clone() for p in initial).requires_grad_(False)
+        self.active_members = self._rng.integers(self.n_members, size=self.n_envs)
+
+    def _action_scores(self, observations: ObservationBatch) -> np.ndarray:
+        values = self.learner.values(self.learner.prepare(observations)).cpu().numpy()
+        return values[np.arange(len(values)), self.active_members]
+
+    def _start_episodes(self, envs: np.ndarray) -> None:
+        self.active_members[envs] = self._rng.integers(self.n_members, size=len(envs))
+
+    def _returns(self, windows: Windows) -> th.Tensor:
+        returns, noise = super()._returns(windows), self.replay_buffer.noise
+        if noise is None:
+            return returns
+        by_step = noise.reshape(-1, self.n_members)[windows.indices]
+        return returns + self._tensor(np.einsum("bnk,bn->bk", by_step, windows.weights))
+
+    def _anchors(self) -> tuple[Any, float]:
+        return self.initial_weights, self.prior_l2
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "active_members"]
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        modules, tensors = super()._get_torch_save_params()
+        return [*modules, "initial_weights"], tensors

@@ -1,0 +1,56 @@
+"""Feature extractors that suit themselves to the observation space."""
+
+from typing import Any
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import get_flattened_obs_dim, is_image_space
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureCNN
+from torch import nn
+
+from sb3_ext.networks import SmallCNN
+
+NATURE_CNN_MIN_PIXELS = 36
+
+
+def suits_nature_cnn(space: Any) -> bool:
+    """Whether ``space`` holds the large uint8 images that Stable-Baselines3's own CNN needs."""
+    return is_image_space(space) and min(space.shape[1:]) >= NATURE_CNN_MIN_PIXELS
+
+
+class SmallImageExtractor(BaseFeaturesExtractor):
+    """``SmallCNN``, for images that are small or not uint8."""
+
+    def __init__(self, observation_space: spaces.Space, channels: int = 16) -> None:
+        cnn = SmallCNN(observation_space.shape or (), channels)
+        super().__init__(observation_space, cnn.out_features)
+        self.cnn = cnn
+
+    def forward(self, observations: th.Tensor) -> th.Tensor:
+        return self.cnn(observations)
+
+
+class DictExtractor(BaseFeaturesExtractor):
+    """Stable-Baselines3's ``CombinedExtractor``, but uint8 images of any size find a CNN that fits."""
+
+    def __init__(
+        self, observation_space: spaces.Dict, cnn_output_dim: int = 256, normalized_image: bool = False
+    ) -> None:
+        parts: list[nn.Module] = []
+        size = 0
+        for space in observation_space.values():
+            if not is_image_space(space, normalized_image=normalized_image):
+                parts.append(nn.Flatten())
+                size += get_flattened_obs_dim(space)
+                continue
+            cnn = NatureCNN(space, cnn_output_dim) if suits_nature_cnn(space) else SmallImageExtractor(space)
+            parts.append(cnn)
+            size += cnn.features_dim
+        super().__init__(observation_space, size)
+        self.names = list(observation_space)
+        self.parts = nn.ModuleList(parts)
+
+    def forward(self, observations: dict[str, th.Tensor]) -> th.Tensor:
+        return th.cat(
+            [part(observations[name]) for name, part in zip(self.names, self.parts, strict=True)], 1
+        )

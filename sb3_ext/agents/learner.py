@@ -1,0 +1,103 @@
+"""Forward passes and gradient steps for any network, by autograd."""
+
+from typing import Any
+
+import torch as th
+from stable_baselines3.common.utils import polyak_update
+from torch import nn
+
+from sb3_ext.agents.policies import EnsembleQNetwork, MlpPolicy
+from sb3_ext.networks import FanOutLinear
+from sb3_ext.observations import ObservationBatch
+
+# Adam's moments for a weight that gets no gradient fade into denormals, which are slow on many CPUs.
+FLUSH_INTERVAL = 128
+FLUSH_BELOW = 1e-30
+
+
+def clip_members_(gradients: list[th.Tensor], max_norm: float) -> None:
+    """Clip each member's gradient to ``max_norm`` by its own length. Members lie on the first axis."""
+    lengths = th.stack(
+        [g.square().sum(tuple(range(1, g.dim()))) if g.dim() > 1 else g.square() for g in gradients]
+    )
+    factors = (max_norm / (lengths.sum(0).sqrt() + 1e-6)).clamp(max=1)
+    for gradient in gradients:
+        gradient.mul_(factors.view(-1, *[1] * (gradient.dim() - 1)))
+
+
+def members_first(network: EnsembleQNetwork, parameter: th.Tensor, gradient: th.Tensor) -> th.Tensor:
+    """A view of ``parameter``'s gradient that has the members on its first axis."""
+    if network.n_members == 1:
+        return gradient.unsqueeze(0)
+    first = network.q_net[0]
+    return (
+        gradient.transpose(0, 1)
+        if isinstance(first, FanOutLinear) and parameter is first.weight
+        else gradient
+    )
+
+
+class Learner:
+    """The plain computation. Values are shaped (batch, members, actions), and include the prior."""
+
+    def __init__(self, policy: MlpPolicy) -> None:
+        self.optimizer = policy.optimizer
+        self.online, self.target = policy.q_net, policy.q_net_target
+        self.parameters = self.online.trained_parameters()
+        self.target_parameters = self.target.trained_parameters()
+        # Batch statistics and dropout treat two copies of a row differently from one.
+        random_layers = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
+        self.can_merge_rows = not any(isinstance(layer, random_layers) for layer in self.online.modules())
+        self._steps = 0
+
+    def prepare(self, batch: ObservationBatch) -> Any:
+        """The batch in the form that the passes below take."""
+        return batch.inputs
+
+    @th.no_grad()
+    def values(self, inputs: Any) -> th.Tensor:
+        return self.online.member_values(inputs)
+
+    @th.no_grad()
+    def target_values(self, inputs: Any) -> th.Tensor:
+        return self.target.member_values(inputs)
+
+    @th.enable_grad()
+    def forward(self, inputs: Any) -> th.Tensor:
+        """``values``, remembering what the next ``descend`` needs."""
+        self._outputs = self.online.member_values(inputs)
+        return self._outputs.detach()
+
+    def descend(self, slopes: th.Tensor, max_norm: float, anchors: Any = None, pull: float = 0.0) -> None:
+        """One optimiser step, given the loss's derivative with respect to the last ``forward``.
+
+        With ``anchors``, the loss gains pull |parameters - anchors|^2.
+        """
+        self.optimizer.zero_grad()
+        self._outputs.backward(slopes)
+        self._add_pull(anchors, pull)
+        trained = [(p, p.grad) for p in self.parameters if p.grad is not None]
+        clip_members_([members_first(self.online, p, gradient) for p, gradient in trained], max_norm)
+        self._step()
+
+    def update_target(self, tau: float) -> None:
+        polyak_update(self.parameters, self.target_parameters, tau)
+        statistics = self.online.features_extractor.buffers(), self.target.features_extractor.buffers()
+        for source, copy in zip(*statistics, strict=True):
+            copy.copy_(source)
+
+    def _add_pull(self, anchors: Any, pull: float) -> None:
+        if pull:
+            for parameter, anchor in zip(self.parameters, anchors, strict=True):
+                if parameter.grad is not None:
+                    parameter.grad.add_(parameter.data - anchor, alpha=2 * pull)
+
+    def _step(self) -> None:
+        self.optimizer.step()
+        self._steps += 1
+        if self._steps % FLUSH_INTERVAL == 0:
+            for parameter in self.parameters:
+                if parameter.grad is not None:
+                    for moment in self.optimizer.state[parameter].values():
+                        if th.is_tensor(moment):
+                            moment.masked_fill_(moment.abs() < FLUSH_BELOW, 0)

@@ -1,0 +1,180 @@
+"""Q-networks with a member axis, and the policies that hold them. Saved models name this module."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.preprocessing import preprocess_obs
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor, NatureCNN
+from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
+from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
+from torch import nn
+
+from gym_hardexplore.checks import check_integer
+from sb3_ext.agents.extractors import DictExtractor, SmallImageExtractor, suits_nature_cnn
+from sb3_ext.networks import DictScaler, FanOutLinear, Inputs, InputScaler, StackedLinear, StackedModule
+
+
+class EnsembleQNetwork(QNetwork):
+    """Q_k = f_k + prior_scale p_k for each member k, as one batched computation.
+
+    One member with no scaler and no prior is stock DQN's network, with the same parameter names.
+    """
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Discrete,
+        make_extractor: Callable[[], BaseFeaturesExtractor],
+        net_arch: list[int],
+        activation_fn: type[nn.Module],
+        normalize_images: bool,
+        n_members: int,
+    ) -> None:
+        extractor: Any = make_extractor()
+        BasePolicy.__init__(
+            self,
+            observation_space,
+            action_space,
+            features_extractor=extractor,
+            normalize_images=normalize_images,
+        )
+        self.net_arch, self.activation_fn, self.n_members = net_arch, activation_fn, n_members
+        self.features_dim = extractor.features_dim
+        # Members share no weights, so an extractor that has any is repeated for each.
+        is_stacked = n_members > 1 and any(True for _ in extractor.parameters())
+        if is_stacked:
+            extractor = StackedModule([extractor, *(make_extractor() for _ in range(n_members - 1))])
+        self.features_extractor = extractor
+        layers: list[nn.Module] = []
+        for n_in, n_out in pairwise([self.features_dim, *net_arch, int(action_space.n)]):
+            stacked = StackedLinear if layers or is_stacked else FanOutLinear
+            layers.append(nn.Linear(n_in, n_out) if n_members == 1 else stacked(n_members, n_in, n_out))
+            layers.append(activation_fn())
+        self.q_net = nn.Sequential(*layers[:-1])
+        self.scaler: Any = nn.Identity()
+        self.prior: EnsembleQNetwork | None = None
+        self.prior_scale = 0.0
+
+    def forward(self, obs: PyTorchObs) -> th.Tensor:
+        """The members' mean, shaped (batch, actions)."""
+        return self.member_values(preprocess_obs(obs, self.observation_space, self.normalize_images)).mean(1)
+
+    def member_values(self, inputs: Inputs) -> th.Tensor:
+        """Q of preprocessed observations, shaped (batch, members, actions)."""
+        values = self.q_net(self.features(inputs))
+        values = values.unsqueeze(1) if self.n_members == 1 else values.transpose(0, 1)
+        if self.prior is None:
+            return values
+        return values + self.prior_scale * self.prior.member_values(inputs)
+
+    def features(self, inputs: Inputs) -> th.Tensor:
+        """What the first linear layer takes."""
+        return self.features_extractor(self.scaler(inputs))
+
+    def trained_parameters(self) -> list[nn.Parameter]:
+        """The parameters of f, without the prior's."""
+        return [*self.features_extractor.parameters(), *self.q_net.parameters()]
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        raise NotImplementedError("save the policy or the model: a Q-network cannot be saved alone")
+
+
+class MlpPolicy(DQNPolicy):
+    """``DQNPolicy`` over an ``EnsembleQNetwork``. The agent sets the three arguments that it adds.
+
+    :param n_members: size of the ensemble
+    :param prior_scale: weight of the frozen random prior networks; 0 for none
+    :param input_scale: see ``InputScaler``; None leaves inputs as they are
+    """
+
+    q_net: EnsembleQNetwork
+    q_net_target: EnsembleQNetwork
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Discrete,
+        lr_schedule: Schedule,
+        n_members: int = 1,
+        prior_scale: float = 0.0,
+        input_scale: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.n_members, self.prior_scale, self.input_scale = n_members, prior_scale, input_scale
+        for width in kwargs.get("net_arch") or ():
+            check_integer("each width in net_arch", width, 1, 2**16)
+        kwargs.setdefault("features_extractor_class", self.default_extractor(observation_space))
+        super().__init__(observation_space, action_space, lr_schedule, **kwargs)
+
+    @staticmethod
+    def default_extractor(observation_space: spaces.Space) -> type[BaseFeaturesExtractor]:
+        return FlattenExtractor
+
+    def make_q_net(self) -> EnsembleQNetwork:
+        return EnsembleQNetwork(
+            make_extractor=self.make_features_extractor, n_members=self.n_members, **self.net_args
+        )  # type: ignore[arg-type]
+
+    def _build(self, lr_schedule: Schedule) -> None:
+        self.q_net, self.q_net_target = self.make_q_net(), self.make_q_net()
+        self.q_net_target.load_state_dict(self.q_net.state_dict())
+        scaler = self._make_scaler()
+        prior = self.make_q_net().requires_grad_(False) if self.prior_scale else None
+        for network in (self.q_net, self.q_net_target):
+            network.scaler, network.prior, network.prior_scale = scaler, prior, self.prior_scale
+        if prior is not None:
+            prior.scaler = scaler
+        self.q_net_target.set_training_mode(False)
+
+        extractor = self.q_net.features_extractor
+        flattens = type(extractor) in (FlattenExtractor, DictExtractor) and not list(extractor.parameters())
+        self.is_plain_mlp = flattens and self.activation_fn is nn.ReLU
+        settings = {"lr": lr_schedule(1), **self.optimizer_kwargs}
+        if self.optimizer_class is th.optim.Adam and "foreach" not in settings:
+            settings.setdefault("fused", True)
+        self.optimizer = self.optimizer_class(self.q_net.trained_parameters(), **settings)
+
+    def _make_scaler(self) -> nn.Module:
+        def shape(space: Any) -> tuple[int, ...]:
+            is_one_hot = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+            return (spaces.flatdim(space),) if is_one_hot else space.shape
+
+        if self.input_scale is None:
+            return nn.Identity()
+        if isinstance(self.observation_space, spaces.Dict):
+            return DictScaler(
+                {name: shape(s) for name, s in self.observation_space.items()}, self.input_scale
+            )
+        return InputScaler(shape(self.observation_space), self.input_scale)
+
+    def set_training_mode(self, mode: bool) -> None:
+        # This runs twice a step, and a plain MLP has no layer that cares.
+        if not self.is_plain_mlp:
+            self.q_net.set_training_mode(mode)
+            if self.q_net.prior is not None:
+                self.q_net.prior.set_training_mode(False)
+        self.training = mode
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        own = {"n_members": self.n_members, "prior_scale": self.prior_scale, "input_scale": self.input_scale}
+        return super()._get_constructor_parameters() | own
+
+
+class CnnPolicy(MlpPolicy):
+    """Uses ``NatureCNN`` for large uint8 images, and a small CNN for all others."""
+
+    @staticmethod
+    def default_extractor(observation_space: spaces.Space) -> type[BaseFeaturesExtractor]:
+        return NatureCNN if suits_nature_cnn(observation_space) else SmallImageExtractor
+
+
+class MultiInputPolicy(MlpPolicy):
+    """For dictionary observations."""
+
+    @staticmethod
+    def default_extractor(observation_space: spaces.Space) -> type[BaseFeaturesExtractor]:
+        return DictExtractor if isinstance(observation_space, spaces.Dict) else FlattenExtractor

@@ -1,0 +1,44 @@
+"""Temporal-difference targets and losses, as pure functions of (batch, members, actions) tensors."""
+
+import torch as th
+
+
+def taken(values: th.Tensor, actions: th.Tensor) -> th.Tensor:
+    """Q(s, a) for ``actions`` of shape (batch,). Returns (batch, members)."""
+    return values.gather(2, actions.view(-1, 1, 1).expand(-1, values.shape[1], 1)).squeeze(2)
+
+
+def next_value(
+    target_values: th.Tensor, online_values: th.Tensor | None = None, optimism: th.Tensor | None = None
+) -> th.Tensor:
+    """V(s') = max_a (Q_target + optimism)(s', a), for each member. Returns (batch, members).
+
+    With ``online_values`` (double Q), the action is the one that maximises Q_online + optimism.
+    ``optimism`` is (batch, actions) or (batch, 1): the bonus times its coefficient.
+    """
+
+    def optimistic(values: th.Tensor) -> th.Tensor:
+        return values if optimism is None else values + optimism.unsqueeze(1)
+
+    if online_values is None:
+        return optimistic(target_values).amax(2)
+    best = optimistic(online_values).max(2, keepdim=True).indices
+    return optimistic(target_values).gather(2, best).squeeze(2)
+
+
+def td_target(returns: th.Tensor, discounts: th.Tensor, next_values: th.Tensor) -> th.Tensor:
+    """y = R + discount V(s'). The discount, shaped (batch, 1), is gamma^n, or 0 after a real ending."""
+    return th.addcmul(returns, discounts, next_values)
+
+
+def action_gap(values: th.Tensor, actions: th.Tensor) -> th.Tensor:
+    """max_b Q(s, b) - Q(s, a). Advantage learning takes a share of it off the target."""
+    return values.amax(2) - taken(values, actions)
+
+
+def loss_and_slope(errors: th.Tensor, kind: str) -> tuple[th.Tensor, th.Tensor]:
+    """The loss of each error Q - y, and its derivative. Huber's is e^2 / 2 up to 1, and linear after."""
+    if kind == "mse":
+        return errors.square(), 2 * errors
+    slopes = errors.clamp(-1, 1)
+    return slopes * errors.sub(slopes, alpha=0.5), slopes
