@@ -23,7 +23,7 @@ class Windows(NamedTuple):
     indices: np.ndarray  # (batch, n); a run that ends early repeats its last index
     weights: np.ndarray  # (batch, n): gamma^i, or 0 past the run's end
     discounts: np.ndarray  # (batch,): gamma^length
-    terminated: np.ndarray  # (batch,): 1 for a real ending, 0 for a time-out or none
+    terminated: np.ndarray  # (batch,): whether it ends in a real ending, as opposed to a time-out
 
 
 class TransitionBuffer(ReplayBuffer):
@@ -171,20 +171,22 @@ class TransitionBuffer(ReplayBuffer):
 
     def windows(self, starts: np.ndarray) -> Windows:
         """Follow each transition for ``n_steps``, or to its episode's end or the newest step."""
-        indices = np.empty((len(starts), self.n_steps), np.int64)
-        weights = np.ones(indices.shape, np.float32)
-        discounts = np.full(len(starts), self.gamma, np.float32)
-        indices[:, 0] = last = starts
+        indices, weights = starts[:, None], np.ones((len(starts), self.n_steps), np.float32)
+        discounts, last = weights[:, 0] * self.gamma, starts
+        if self.n_steps > 1:
+            indices = indices.repeat(self.n_steps, axis=1)
         for step in range(1, self.n_steps):
             going = self.continues.take(last)
             indices[:, step] = last = (last + going * self.n_envs) % self.keys.size
             weights[:, step] = going * discounts
             discounts[going] *= self.gamma
-        return Windows(indices, weights, discounts, self.dones.take(last) * (1 - self.timeouts.take(last)))
+        terminated = self.dones.take(last) > self.timeouts.take(last)
+        return Windows(indices, weights, discounts, terminated)
 
     def returns(self, windows: Windows, env: VecNormalize | None = None) -> np.ndarray:
         """Each window's discounted sum of rewards, shaped (batch,)."""
-        return (self._normalize_reward(self.rewards.take(windows.indices), env) * windows.weights).sum(1)
+        rewards = self._normalize_reward(self.rewards.take(windows.indices), env)
+        return rewards[:, 0] if self.n_steps == 1 else (rewards * windows.weights).sum(1)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """A batch in Stable-Baselines3's own form, for its tools and for users' code."""
@@ -202,7 +204,7 @@ class TransitionBuffer(ReplayBuffer):
             observations=tensors(self.keys.take(first)),
             actions=self.to_torch(self.actions.take(first)[:, None]),
             next_observations=tensors(self.next_keys.take(last)),
-            dones=self.to_torch(windows.terminated[:, None]),
+            dones=self.to_torch(windows.terminated[:, None].astype(np.float32)),
             rewards=self.to_torch(self.returns(windows, env)[:, None]),
             discounts=self.to_torch(windows.discounts[:, None]),
         )

@@ -4,12 +4,18 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch as th
 from torch import nn
 from torch.func import functional_call, stack_module_state, vmap
 
 Inputs = th.Tensor | dict[str, th.Tensor]
 """A batch as networks take it: float tensors, with categories one-hot and images in [0, 1]."""
+
+
+def to_device(array: np.ndarray, device: th.device) -> th.Tensor:
+    tensor = th.from_numpy(array)
+    return tensor if device.type == "cpu" else tensor.to(device)
 
 
 def flatten_inputs(inputs: Inputs) -> th.Tensor:
@@ -150,11 +156,11 @@ class StackedLinear(nn.Module):
 
     def __init__(self, n_members: int, in_features: int, out_features: int) -> None:
         super().__init__()
-        self.weight = _like_linear((n_members, in_features, out_features), in_features)
+        self.weight = _like_linear((n_members, out_features, in_features), in_features)
         self.bias = _like_linear((n_members, 1, out_features), in_features)
 
     def forward(self, inputs: th.Tensor) -> th.Tensor:
-        return th.baddbmm(self.bias, inputs, self.weight)
+        return th.baddbmm(self.bias, inputs, self.weight.mT)
 
 
 class StackedModule(nn.Module):

@@ -1,7 +1,8 @@
 """Observations as keys: short, exact byte strings that can be shared, compared and looked up."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import filterfalse
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +11,8 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_ext.networks import to_device
 
 WORD = np.dtype("<u4")
 # A short observation gains little from the sparse form, and the dense one decodes faster.
@@ -99,24 +102,25 @@ class ObservationBatch:
             arrays = self.codec.decode(self.keys)
             if self.normaliser is not None:
                 arrays = self.normaliser.normalize_obs(arrays)
-            tensors = obs_as_tensor(arrays, self.device)
+            is_dict = isinstance(arrays, dict)
+            tensors = obs_as_tensor(arrays, self.device) if is_dict else to_device(arrays, self.device)
             self._inputs = preprocess_obs(tensors, self.codec.space, self.normalize_images)
         return self._inputs
 
     def with_keys(self, keys: list[bytes]) -> Self:
         """Other observations from the same source."""
-        return replace(self, keys=keys)
+        return type(self)(keys, self.codec, self.device, self.normaliser, self.normalize_images)
 
     def unnormalised(self) -> Self:
         """The same observations, as they were before ``VecNormalize``."""
         return self if self.normaliser is None else replace(self, normaliser=None)
 
 
-def merge_duplicates(keys: Iterable[bytes]) -> tuple[list[bytes], np.ndarray]:
-    """The distinct keys, and each given key's place among them."""
-    places: dict[bytes, int] = {}
-    rows = [places.setdefault(key, len(places)) for key in keys]
-    return list(places), np.array(rows)
+def merge_duplicates(keys: list[bytes]) -> tuple[list[bytes], np.ndarray]:
+    """The distinct keys in the order of their first use, and each given key's place among them."""
+    distinct = list(dict.fromkeys(keys))
+    places = dict(zip(distinct, range(len(distinct)), strict=True))
+    return distinct, np.fromiter(map(places.__getitem__, keys), np.int64, len(keys))
 
 
 class RowCache:
@@ -130,11 +134,10 @@ class RowCache:
     def __call__(self, batch: ObservationBatch) -> th.Tensor:
         if self._bytes > self._max_bytes:
             self._clear()
-        places = self._places
-        if missing := [key for key in batch.keys if key not in places]:
+        if missing := list(filterfalse(self._places.__contains__, batch.keys)):
             self._add(batch.with_keys(list(dict.fromkeys(missing))))
-        rows = th.from_numpy(np.array([places[key] for key in batch.keys]))
-        return self._table.index_select(0, rows.to(batch.device))
+        rows = np.fromiter(map(self._places.__getitem__, batch.keys), np.int64, len(batch))
+        return self._table.index_select(0, to_device(rows, batch.device))
 
     def _clear(self) -> None:
         self._places: dict[bytes, int] = {}

@@ -1,7 +1,7 @@
 """The one DQN update, and the acting loop's hooks, shared by every deep agent."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
@@ -14,11 +14,21 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ext.agents import targets
 from sb3_ext.agents.base import BaseDQN
 from sb3_ext.buffers import Windows
+from sb3_ext.networks import to_device
 from sb3_ext.observations import ObservationBatch, merge_duplicates
 
 # Scalers are fitted on at most this many observations of the warm-up.
 MAX_WARM_UP_SAMPLE = 1000
 LOGGED_STEPS = 64
+
+
+class Passes(NamedTuple):
+    """What the networks say about one batch."""
+
+    values: th.Tensor  # online Q of the distinct observations: (rows, members, actions)
+    rows: th.Tensor  # each transition's row in ``values``: (batch,)
+    old_values: Any  # the target network's ``values``, if advantage learning needs them
+    next_values: th.Tensor  # V(s'), each member's from its own target network: (batch, members)
 
 
 class DQNCore(BaseDQN):
@@ -45,17 +55,16 @@ class DQNCore(BaseDQN):
     def _update(self, windows: Windows) -> float:
         """One gradient step on the sum over members of each one's mean loss. Returns the mean loss."""
         buffer, learner = self.replay_buffer, self.learner
-        first = windows.indices[:, 0]
-        observations, rows = self._distinct(buffer.keys.take(first))
-        inputs = learner.prepare(observations)
+        first, last = windows.indices[:, 0], windows.indices[:, -1]
         actions = self._tensor(buffer.actions.take(first))
+        passes = self._joint_passes if self.double_q and learner.prefers_one_pass else self._separate_passes
+        values, rows, old_values, next_values = passes(buffer.keys.take(first), buffer.next_keys.take(last))
 
-        wanted = self._td_targets(windows)
+        discounts = self._tensor((windows.discounts * ~windows.terminated)[:, None])
+        wanted = targets.td_target(self._returns(windows), discounts, next_values)
         if self.advantage_coef:
-            gaps = targets.action_gap(learner.target_values(inputs).index_select(0, rows), actions)
-            wanted.sub_(gaps, alpha=self.advantage_coef)
+            wanted.sub_(targets.action_gaps(old_values)[rows, :, actions], alpha=self.advantage_coef)
 
-        values = learner.forward(inputs)
         n_rows, n_members, n_actions = values.shape
         errors = values[rows, :, actions].sub_(wanted)
         if buffer.masks is not None:
@@ -64,33 +73,50 @@ class DQNCore(BaseDQN):
 
         # Transitions that share an observation add their slopes into its one row.
         by_pair = values.new_zeros(n_rows, n_actions, n_members)
-        by_pair.index_put_((rows, actions), slopes.div_(len(first)), accumulate=True)
-        learner.descend(by_pair.transpose(1, 2), self.max_grad_norm, *self._anchors())
-        return losses.mean().item()
+        by_pair.index_put_((rows, actions), slopes, accumulate=True)
+        learner.descend(by_pair.mT / len(first), self.max_grad_norm, *self._anchors())
+        return losses.sum().item() / losses.numel()
 
-    def _td_targets(self, windows: Windows) -> th.Tensor:
-        """Each member's n-step target, from its own target network. Returns (batch, members)."""
-        buffer, learner = self.replay_buffer, self.learner
-        observations, rows = self._distinct(buffer.next_keys.take(windows.indices[:, -1]))
+    def _separate_passes(self, keys: np.ndarray, next_keys: np.ndarray) -> Passes:
+        learner = self.learner
+        observations, next_rows = self._distinct(next_keys)
         inputs = learner.prepare(observations)
         next_values = targets.next_value(
             learner.target_values(inputs),
             learner.values(inputs) if self.double_q else None,
             self._bootstrap_optimism(observations),
         )
-        discounts = self._tensor((windows.discounts * (1 - windows.terminated))[:, None])
-        return targets.td_target(self._returns(windows), discounts, next_values.index_select(0, rows))
+        observations, rows = self._distinct(keys)
+        inputs = learner.prepare(observations)
+        old_values = learner.target_values(inputs) if self.advantage_coef else None
+        return Passes(learner.forward(inputs), rows, old_values, next_values.index_select(0, next_rows))
+
+    def _joint_passes(self, keys: np.ndarray, next_keys: np.ndarray) -> Passes:
+        """``_separate_passes`` with double Q, running each network once on all the observations."""
+        distinct, rows = merge_duplicates(next_keys.tolist() + keys.tolist())
+        next_rows, rows = rows[: len(keys)], rows[len(keys) :]
+        inputs = self.learner.prepare(self._batch(distinct))
+        values, old_values = self.learner.forward(inputs), self.learner.target_values(inputs)
+        count = int(next_rows.max()) + 1  # the next observations come first
+        optimism = self._bootstrap_optimism(self._batch(distinct[:count]))
+        next_values = targets.next_value(old_values[:count], values[:count], optimism)
+        return Passes(
+            values, self._tensor(rows), old_values, next_values.index_select(0, self._tensor(next_rows))
+        )
 
     def _sample_action(
         self, learning_starts: int, action_noise: Any = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         if not self.warmed_up and self.steps_seen >= max(learning_starts, 1):
             self._end_warm_up()
-        actions = (self._rng.random(n_envs) * self.action_space.n).astype(np.int64)
-        if self.warmed_up:
-            current = self._last_obs if self._vec_normalize_env is None else self._last_original_obs
-            scores = self._action_scores(self._batch(self.replay_buffer.codec.encode(current)))
-            actions = np.where(self._rng.random(n_envs) < self.exploration_rate, actions, scores.argmax(1))
+        n_actions = int(self.action_space.n)
+        if not self.warmed_up:
+            actions = self._rng.integers(n_actions, size=n_envs)
+            return actions, actions
+        actions = self._action_scores(self._batch(self._current_keys())).argmax(1)
+        for env in range(n_envs):
+            if self._rng.random() < self.exploration_rate:
+                actions[env] = self._rng.integers(n_actions)
         return actions, actions
 
     def _store_transition(  # type: ignore[override]
@@ -110,7 +136,7 @@ class DQNCore(BaseDQN):
         self.steps_seen += self.n_envs
         if self.warmed_up:
             self._observe(self.replay_buffer.newest(self.n_envs))
-        if dones.any():
+        if True in dones.tolist():
             self._start_episodes(np.flatnonzero(dones))
 
     def collect_rollouts(
@@ -137,8 +163,7 @@ class DQNCore(BaseDQN):
         self.first_budget = self.first_budget or total_timesteps
         setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args)
         self._check_finite("observation", self._last_obs)
-        current = self._last_obs if self._vec_normalize_env is None else self._last_original_obs
-        self.replay_buffer.check_fits(max(map(len, self.replay_buffer.codec.encode(current))))
+        self.replay_buffer.check_fits(max(map(len, self._current_keys())))
         if resets_envs:
             self._start_episodes(np.arange(self.n_envs))
         return setup
@@ -178,6 +203,10 @@ class DQNCore(BaseDQN):
         values = function(inputs).cpu().numpy()
         return values if is_batch else values[0]
 
+    def _current_keys(self) -> list[bytes]:
+        current = self._last_obs if self._vec_normalize_env is None else self._last_original_obs
+        return self.replay_buffer.codec.encode(current)
+
     def _recent_observations(self) -> ObservationBatch:
         """What the logged means are taken over."""
         buffer = self.replay_buffer
@@ -195,13 +224,13 @@ class DQNCore(BaseDQN):
         return self._batch(distinct), self._tensor(rows)
 
     def _tensor(self, array: np.ndarray) -> th.Tensor:
-        return th.from_numpy(array).to(self.device)
+        return to_device(array, self.device)
 
     # Hooks
 
     def _action_scores(self, observations: ObservationBatch) -> np.ndarray:
         """What each env acts greedily on, shaped (n_envs, actions)."""
-        return self.learner.values(self.learner.prepare(observations))[:, 0].cpu().numpy()
+        return self.learner.values(self.learner.prepare(observations)).cpu().numpy()[:, 0]
 
     def _returns(self, windows: Windows) -> th.Tensor:
         """Each window's discounted rewards, shaped (batch, 1) or (batch, members)."""

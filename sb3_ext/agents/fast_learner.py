@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch as th
 
 from sb3_ext.agents.learner import Learner, clip_members_, members_first
+from sb3_ext.agents.optimisers import LazyAdam
 from sb3_ext.agents.policies import EnsembleQNetwork, MlpPolicy
-from sb3_ext.agents.sparse import MAX_NON_ZEROS, MIN_INPUTS, LazyAdam, SparseRows
+from sb3_ext.agents.sparse import MAX_NON_ZEROS, MIN_INPUTS, SparseRows
 from sb3_ext.observations import ObservationBatch, RowCache
 
 Layers = list[tuple[th.Tensor, th.Tensor]]
@@ -30,7 +31,7 @@ def layer_views(tensors: list[th.Tensor]) -> Layers:
     (weight, bias), others = layers[0], layers[1:]
     if weight.dim() == 2:
         return [(weight.T, bias), *((w.T.unsqueeze(0), b.view(1, 1, -1)) for w, b in others)]
-    return [(weight.flatten(1), bias.flatten()), *others]
+    return [(weight.flatten(1), bias.flatten()), *((w.mT, b) for w, b in others)]
 
 
 def activations(layers: Layers, features: th.Tensor | SparseRows, n_members: int) -> list[th.Tensor]:
@@ -63,8 +64,8 @@ class FastLearner(Learner):
         self._refresh()
         features = self._sparse_features(batch) if batch.cacheable else None
         if features is None:
-            features = self.online.features(batch.inputs)
-        if self.online.prior is None:
+            features = self._dense_features(batch)
+        if not self._prior_layers:
             return Prepared(features, None)
         return Prepared(features, self._priors(batch) if batch.cacheable else self._prior_values(batch))
 
@@ -83,7 +84,8 @@ class FastLearner(Learner):
         signals = self._backward(slopes)
         features, weight_gradient = self._features, self._gradient_layers[0][0]
         for parameter, gradient in zip(self.parameters, self._gradients, strict=True):
-            parameter.grad = gradient
+            if parameter.grad is not gradient:
+                parameter.grad = gradient
         if not isinstance(features, SparseRows):
             th.mm(features.T, signals, out=weight_gradient)
         elif pull or not self._lazy_adam.is_exact:
@@ -120,10 +122,10 @@ class FastLearner(Learner):
         for index in range(len(self._layers) - 1, 0, -1):
             inputs = self._activations[index - 1]
             weight_gradient, bias_gradient = self._gradient_layers[index]
-            th.bmm(inputs.transpose(1, 2), signals, out=weight_gradient)
+            th.bmm(signals.mT, inputs, out=weight_gradient.mT)
             th.sum(signals, 1, keepdim=True, out=bias_gradient)
-            signals = th.bmm(signals, self._layers[index][0].transpose(1, 2))
-            signals = th.ops.aten.threshold_backward.default(signals, inputs, 0)  # ReLU's derivative
+            signals = th.bmm(signals, self._layers[index][0].mT)
+            signals.mul_(inputs.sign())  # ReLU's derivative, as its output is never negative
         signals = signals.transpose(0, 1).flatten(1)
         th.sum(signals, 0, out=self._gradient_layers[0][1])
         return signals
@@ -150,8 +152,14 @@ class FastLearner(Learner):
         return values if inputs.prior is None else inputs.prior + values
 
     def _prior_values(self, batch: ObservationBatch) -> th.Tensor:
-        outputs = activations(self._prior_layers, self.online.features(batch.inputs), self._n_members)
+        outputs = activations(self._prior_layers, self._dense_features(batch), self._n_members)
         return outputs[-1].transpose(0, 1) * self.online.prior_scale
+
+    def _dense_features(self, batch: ObservationBatch) -> th.Tensor:
+        inputs = batch.inputs
+        if isinstance(inputs, dict):
+            return self.online.features(inputs)
+        return self._scale(inputs).flatten(1)  # the same, without the cost of calling three modules
 
     def _sparse_features(self, batch: ObservationBatch) -> SparseRows | None:
         """The batch in sparse form, until any input is met that has too many non-zero entries."""
@@ -161,20 +169,20 @@ class FastLearner(Learner):
         return SparseRows(columns.long(), values.float()) if self._widest <= MAX_NON_ZEROS else None
 
     def _largest_entries(self, batch: ObservationBatch) -> th.Tensor:
-        features = self.online.features(batch.inputs)
+        features = self._dense_features(batch)
         self._widest = max(self._widest, int(features.count_nonzero(dim=1).max()))
         columns = features.abs().topk(MAX_NON_ZEROS).indices
         return th.stack([columns.double(), features.gather(1, columns).double()], dim=1)
 
     def _refresh(self) -> None:
         """Rebuild the views and caches if weights were moved, or the prior or scaler was written to."""
-        signature = [t.data_ptr() for t in self._watched] + [t._version for t in self._frozen]
+        signature = list(map(th.Tensor.data_ptr, self._watched)) + [t._version for t in self._frozen]
         if signature == self._signature:
             return
         self._signature = signature
         self._layers, self._target_layers = _layers_of(self.online), _layers_of(self.target)
-        if self.online.prior is not None:
-            self._prior_layers = _layers_of(self.online.prior)
+        self._prior_layers = _layers_of(self.online.prior) if self.online.prior else []
+        self._scale = self.online.scaler.forward
         sizes = [parameter.numel() for parameter in self.parameters]
         self._flat_gradient = self.parameters[0].new_empty(sum(sizes))
         parts = zip(self._flat_gradient.split(sizes), self.parameters, strict=True)

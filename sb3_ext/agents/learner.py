@@ -6,13 +6,10 @@ import torch as th
 from stable_baselines3.common.utils import polyak_update
 from torch import nn
 
+from sb3_ext.agents.optimisers import Stepper
 from sb3_ext.agents.policies import EnsembleQNetwork, MlpPolicy
 from sb3_ext.networks import FanOutLinear
 from sb3_ext.observations import ObservationBatch
-
-# Adam's moments for a weight that gets no gradient fade into denormals, which are slow on many CPUs.
-FLUSH_INTERVAL = 128
-FLUSH_BELOW = 1e-30
 
 
 def clip_members_(gradients: list[th.Tensor], max_norm: float) -> None:
@@ -48,7 +45,9 @@ class Learner:
         # Batch statistics and dropout treat two copies of a row differently from one.
         random_layers = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
         self.can_merge_rows = not any(isinstance(layer, random_layers) for layer in self.online.modules())
-        self._steps = 0
+        # For one network, fewer calls save more than the rows that a joint pass does not need cost.
+        self.prefers_one_pass = self.can_merge_rows and self.online.n_members == 1
+        self._step = Stepper(self.optimizer, self.parameters)
 
     def prepare(self, batch: ObservationBatch) -> Any:
         """The batch in the form that the passes below take."""
@@ -91,13 +90,3 @@ class Learner:
             for parameter, anchor in zip(self.parameters, anchors, strict=True):
                 if parameter.grad is not None:
                     parameter.grad.add_(parameter.data - anchor, alpha=2 * pull)
-
-    def _step(self) -> None:
-        self.optimizer.step()
-        self._steps += 1
-        if self._steps % FLUSH_INTERVAL == 0:
-            for parameter in self.parameters:
-                if parameter.grad is not None:
-                    for moment in self.optimizer.state[parameter].values():
-                        if th.is_tensor(moment):
-                            moment.masked_fill_(moment.abs() < FLUSH_BELOW, 0)

@@ -3,11 +3,6 @@
 import torch as th
 
 
-def taken(values: th.Tensor, actions: th.Tensor) -> th.Tensor:
-    """Q(s, a) for ``actions`` of shape (batch,). Returns (batch, members)."""
-    return values.gather(2, actions.view(-1, 1, 1).expand(-1, values.shape[1], 1)).squeeze(2)
-
-
 def next_value(
     target_values: th.Tensor, online_values: th.Tensor | None = None, optimism: th.Tensor | None = None
 ) -> th.Tensor:
@@ -31,9 +26,9 @@ def td_target(returns: th.Tensor, discounts: th.Tensor, next_values: th.Tensor) 
     return th.addcmul(returns, discounts, next_values)
 
 
-def action_gap(values: th.Tensor, actions: th.Tensor) -> th.Tensor:
+def action_gaps(values: th.Tensor) -> th.Tensor:
     """max_b Q(s, b) - Q(s, a). Advantage learning takes a share of it off the target."""
-    return values.amax(2) - taken(values, actions)
+    return values.amax(2, keepdim=True) - values
 
 
 def loss_and_slope(errors: th.Tensor, kind: str) -> tuple[th.Tensor, th.Tensor]:

@@ -1,6 +1,7 @@
 """An exact fast path for the projection predictor, when features are frozen and states repeat."""
 
 from collections.abc import Callable
+from itertools import filterfalse
 
 import numpy as np
 import torch as th
@@ -8,7 +9,7 @@ import torch as th
 from sb3_ext.bonuses.base import KeyedBatch
 from sb3_ext.bonuses.gradients import Block, Features
 from sb3_ext.bonuses.predictors import ProjectionPredictor
-from sb3_ext.networks import Inputs
+from sb3_ext.networks import Inputs, to_device
 
 MAX_PAIRS = 4096  # a Gram matrix of 64 MB
 MAX_FEATURE_FLOATS = 2**25
@@ -45,12 +46,11 @@ class PairTable:
     def find(self, batch: KeyedBatch) -> th.Tensor | None:
         """Each observation's place in the table, or None if there is no room for the new ones."""
         places = self._places
-        if missing := [key for key in batch.keys if key not in places]:
-            missing = list(dict.fromkeys(missing))
+        if missing := list(dict.fromkeys(filterfalse(places.__contains__, batch.keys))):
             if len(places) + len(missing) > self._capacity:
                 return None
             self._add(batch.with_keys(missing))
-        return th.from_numpy(np.array([places[key] for key in batch.keys])).to(self._gram.device)
+        return to_device(np.array(list(map(places.__getitem__, batch.keys))), self._gram.device)
 
     def errors(self, places: th.Tensor) -> th.Tensor:
         """The signed errors, shaped (batch, actions, k)."""
@@ -58,13 +58,11 @@ class PairTable:
 
     def update(self, places: th.Tensor, actions: th.Tensor) -> None:
         """``ProjectionPredictor.update`` on these pairs."""
-        n_pairs = len(self._places) * self._n_actions
-        pairs = actions.add(places, alpha=self._n_actions)
-        errors = self._errors.flatten(0, 1)[:n_pairs]
-        rows = self._gram[:, :n_pairs].index_select(0, pairs)
+        pairs, errors = actions.add(places, alpha=self._n_actions), self._pair_errors
+        rows = self._pair_gram.index_select(0, pairs)
         weights = self._predictor.solve(rows.index_select(1, pairs), errors.index_select(0, pairs))
         errors.addmm_(rows.T, weights)
-        self._weights.flatten(0, 1).index_add_(0, pairs, weights)
+        self._pair_weights.index_add_(0, pairs, weights)
         self._updates += 1
         if self._updates % FLUSH_INTERVAL == 0:
             errors.masked_fill_(errors.abs() < 1e-12, 0)  # before they fade into slow denormals
@@ -93,5 +91,7 @@ class PairTable:
         first, last = start * self._n_actions, end * self._n_actions
         self._gram[first:last, :last] = rows
         self._gram[:last, first:last] = rows.T
-        pending = rows @ self._weights[:end].flatten(0, 1)
+        self._pair_gram = self._gram[:, :last]
+        self._pair_errors, self._pair_weights = (t[:end].flatten(0, 1) for t in (self._errors, self._weights))
+        pending = rows @ self._pair_weights
         self._errors[start:end] = self._predictor(features) + pending.unflatten(0, (-1, self._n_actions))
