@@ -7,9 +7,13 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import Image, TensorBoardOutputFormat
 from stable_baselines3.common.vec_env import VecEnv
 
 from gym_hardexplore.checks import check_integer
+from gym_hardexplore.envs.phase_grid import PhaseGrid
+from gym_hardexplore.envs.swing_up import CartPoleSwingUp
+from sb3_ext.visit_map import NO_GEOMETRY, VisitMap, find_geometries
 
 _RAW_TERMINAL = "raw_terminal_observation"
 _VISITS_BEFORE_WARNING = 2_000
@@ -25,18 +29,31 @@ class UniqueStateVisitCallback(BaseCallback):
     :param key: Maps one observation to a hashable name, for instance by rounding it.
     :param max_states: States beyond this many are not recorded, which bounds memory (about 150 bytes
         each). ``unique_states`` is then a lower bound, and ``saturated`` is true.
+    :param heatmap_every: Steps between heatmaps sent to TensorBoard, as ``exploration/heatmap``. One is
+        also sent when training ends.
     """
 
-    def __init__(self, key: Callable[[Any], Hashable] | None = None, max_states: int = 1_000_000) -> None:
+    def __init__(
+        self,
+        key: Callable[[Any], Hashable] | None = None,
+        max_states: int = 1_000_000,
+        heatmap_every: int | None = None,
+    ) -> None:
         super().__init__()
         if key is not None and not callable(key):
             raise ValueError(f"key must be a function of one observation, got {key!r}")
         self.key = key
         self.max_states = check_integer("max_states", max_states, 1)
+        self.heatmap_every = (
+            None if heatmap_every is None else check_integer("heatmap_every", heatmap_every, 1)
+        )
         #: Visits to each state, in the order of discovery.
         self.counts: dict[Hashable, int] = {}
         #: The step at which each state in ``counts`` was first seen.
         self.first_seen: list[int] = []
+        #: Visits on the environment's own geometry, if it has one. ``key`` does not affect them.
+        self.visit_map: VisitMap | None = None
+        self._why_no_map = "nothing has been counted yet; pass the callback to learn() first"
         self.saturated = False
         self.n_states: int | None = None
         self._hashed_visits = 0
@@ -52,6 +69,15 @@ class UniqueStateVisitCallback(BaseCallback):
         """``(step, unique_states)`` at each discovery."""
         return [(step, count) for count, step in enumerate(self.first_seen, start=1)]
 
+    def heatmap(self, size: tuple[int, int] | None = None) -> np.ndarray:
+        """The visits drawn on the environment, as uint8 of shape (height, width, 3). It needs no display.
+
+        :param size: (width, height); by default that of the environment's own frames.
+        """
+        if self.visit_map is None:
+            raise ValueError(f"there is no heatmap: {self._why_no_map}")
+        return self.visit_map.heatmap(size)
+
     def state_dict(self) -> dict[str, Any]:
         """What ``load_state_dict`` needs to carry on counting in another process."""
         return {
@@ -59,6 +85,7 @@ class UniqueStateVisitCallback(BaseCallback):
             "first_seen": list(self.first_seen),
             "saturated": self.saturated,
             "hashed_visits": self._hashed_visits,
+            "visit_map": self.visit_map and self.visit_map.to_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -67,6 +94,7 @@ class UniqueStateVisitCallback(BaseCallback):
         self.first_seen = list(state["first_seen"])
         self.saturated = state["saturated"]
         self._hashed_visits = state["hashed_visits"]
+        self.visit_map = VisitMap.from_dict(state["visit_map"]) if state.get("visit_map") else None
 
     def _on_training_start(self) -> None:
         env = self.training_env
@@ -76,10 +104,46 @@ class UniqueStateVisitCallback(BaseCallback):
         if self._normaliser is not None:
             _keep_raw_terminal_observations(self._normaliser.venv)
         self.n_states = env.get_attr("n_states", 0)[0] if env.has_attr("n_states") else None
+        self._start_map(env)
+        self._start_logging_heatmaps()
         if not carrying_on:
             # A wrapper's own reset_infos is never filled in.
             for index, info in enumerate(env.unwrapped.reset_infos):
                 self._visit(info, self.model._last_obs, index)
+
+    def _start_map(self, env: VecEnv) -> None:
+        found = find_geometries(env)
+        self._phase: PhaseGrid | None = None
+        if not found or any(other != found[0] for other in found):
+            self.visit_map = None
+            self._why_no_map = "the parallel environments differ in shape" if found else NO_GEOMETRY
+            return
+        geometry = found[0]
+        counts: Any = self.counts
+        by_id = self.key is None and not self._hashed_visits
+        if self.visit_map is None and by_id and max(counts, default=0) < (self.n_states or 0):
+            # Counts that were restored without a map can stand in for it.
+            self.visit_map = VisitMap(geometry, dict(counts), list(self.first_seen))
+        elif self.visit_map is None or self.visit_map.geometry != geometry:
+            self.visit_map = VisitMap(geometry)
+        if isinstance(twin := self.visit_map.env, CartPoleSwingUp):
+            self._twin, self._phase = twin, PhaseGrid(twin)
+            source = env if self._normaliser is None else self._normaliser.venv
+            self._sees_physics = source.observation_space == twin.observation_space
+
+    def _start_logging_heatmaps(self) -> None:
+        self._boards = [out for out in self.logger.output_formats if isinstance(out, TensorBoardOutputFormat)]
+        self._logged_at = self.num_timesteps
+        if self.heatmap_every and self.visit_map is None:
+            raise ValueError(f"heatmap_every cannot be used: {self._why_no_map}")
+        if self.heatmap_every and not self._boards:
+            raise ValueError("heatmap_every needs TensorBoard; give the model tensorboard_log=FOLDER")
+
+    def _log_heatmap(self) -> None:
+        # Written directly, since the logger's next dump may be far off, and none follows the last step.
+        name, self._logged_at = "exploration/heatmap", self.num_timesteps
+        for board in self._boards:
+            board.write({name: Image(self.heatmap(), "HWC")}, {name: ()}, self.num_timesteps)
 
     def _on_step(self) -> bool:
         observations, dones = self.locals["new_obs"], self.locals["dones"]
@@ -92,29 +156,53 @@ class UniqueStateVisitCallback(BaseCallback):
         self.logger.record("exploration/unique_states", len(self.counts))
         if self.n_states:
             self.logger.record("exploration/coverage", len(self.counts) / self.n_states)
+        if self.heatmap_every and self.num_timesteps >= self._logged_at + self.heatmap_every:
+            self._log_heatmap()
         return True
 
     def _on_training_end(self) -> None:
+        if self.heatmap_every and self.num_timesteps > self._logged_at:
+            self._log_heatmap()
         if self._normaliser is not None:
             vars(self._normaliser.venv).pop("step_wait", None)
 
     def _visit(self, info: dict[str, Any], batch: Any, index: int, terminal: bool = False) -> None:
+        if self.visit_map is not None and (cell := self._cell(info, batch, index, terminal)) >= 0:
+            self.visit_map.add(cell, self.num_timesteps)
         state: Hashable
         if self.key is None and "state_id" in info:
             state = int(info["state_id"])
             if state < 0:
                 return
         else:
-            if self._normaliser is not None:
-                batch = self._normaliser.old_obs
-            observation = {k: v[index] for k, v in batch.items()} if isinstance(batch, dict) else batch[index]
-            if terminal:
-                last = info.get(_RAW_TERMINAL, info.get("terminal_observation"))
-                if last is None:
-                    return
-                observation = _cast_like(last, observation)
+            observation = self._observation(info, batch, index, terminal)
+            if observation is None:
+                return
             state = self._hash(observation) if self.key is None else self.key(observation)
         self._count(state)
+
+    def _observation(self, info: dict[str, Any], batch: Any, index: int, terminal: bool) -> Any:
+        """One environment's un-normalised observation, or None if a wrapper dropped the terminal one."""
+        if self._normaliser is not None:
+            batch = self._normaliser.old_obs
+        observation = {k: v[index] for k, v in batch.items()} if isinstance(batch, dict) else batch[index]
+        if not terminal:
+            return observation
+        last = info.get(_RAW_TERMINAL, info.get("terminal_observation"))
+        return None if last is None else _cast_like(last, observation)
+
+    def _cell(self, info: dict[str, Any], batch: Any, index: int, terminal: bool) -> int:
+        """The place on the map, or -1 for none."""
+        if self._phase is None:
+            return int(info.get("state_id", -1))
+        observation = None
+        if self._sees_physics:
+            observation = self._observation(info, batch, index, terminal)
+        elif not terminal:
+            # A wrapper has changed the observation, so ask the environment, which has by now been reset.
+            state = self.training_env.env_method("snapshot", indices=index)[0].trail[-1]
+            observation = self._twin.observation_at(*state)
+        return -1 if observation is None else self._phase.state_of(observation)
 
     def _count(self, state: Hashable) -> None:
         if state in self.counts:

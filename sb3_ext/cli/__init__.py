@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from rich.text import Text
 from gym_hardexplore.checks import check_choice
 
 # Each is a module here, with add_arguments(parser) and run(args). They import torch only inside run.
-COMMANDS = ("list", "play", "train", "eval", "run", "plot", "bench")
+COMMANDS = ("list", "play", "train", "eval", "watch", "run", "plot", "bench")
 _WITHOUT_TORCH = ("list", "play", "plot")
 
 
@@ -28,8 +29,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A label that the terminal cannot show must not end a sweep.
         sys.stdout.reconfigure(errors="backslashreplace")
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")  # its banner, here and in workers
     try:
-        args = _parse(list(sys.argv[1:] if argv is None else argv))
+        # Not list(): once imported, the command of that name hides the builtin here.
+        args = _parse([*(sys.argv[1:] if argv is None else argv)])
         if args.command not in _WITHOUT_TORCH:
             # Small networks are fastest on one thread.
             import_module("torch").set_num_threads(1)

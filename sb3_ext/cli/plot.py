@@ -1,4 +1,4 @@
-"""Remake the tables and plots of a sweep, or the picture of a run."""
+"""Remake the tables and plots of a sweep, or the pictures of a run."""
 
 import argparse
 from pathlib import Path
@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from sb3_ext.experiments.folder import CONFIG, SUMMARY, read_json
+    from sb3_ext.experiments.heatmaps import plot_visits
     from sb3_ext.experiments.plots import plot_run
     from sb3_ext.experiments.report import MANIFEST, write_report
 
@@ -20,7 +21,8 @@ def run(args: argparse.Namespace) -> None:
         print_report(write_report(folder))
     elif (folder / SUMMARY).exists():
         print_values(read_json(folder / SUMMARY))
-        print(f"Wrote {plot_run(folder)}")
+        for path in filter(None, (plot_run(folder), plot_visits(folder))):
+            print(f"Wrote {path}")
     elif (folder / CONFIG).exists():
         raise ValueError(f"the run in {folder} has not finished; see hardexplore train --resume")
     else:

@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,7 @@ from sb3_ext.experiments.spec import DEFAULT_EVAL_EPISODES, DEFAULT_STEPS, Budge
 
 if TYPE_CHECKING:
     from sb3_ext.experiments.records import Records
+    from sb3_ext.experiments.windows import TrainingWindow
 
 # What a resumed run takes from its folder.
 _FIXED = (
@@ -46,12 +48,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"final greedy episodes (default {DEFAULT_EVAL_EPISODES})",
     )
     add("--checkpoint-every", type=float, default=60.0, metavar="SECONDS", help="default 60")
+    add("--render", action="store_true", help="show the visit heatmap growing, in a window")
 
 
 def run(args: argparse.Namespace) -> int:
     from sb3_ext.experiments.building import resolve
+    from sb3_ext.experiments.folder import slug
     from sb3_ext.experiments.interrupts import pausing_on_signals
-    from sb3_ext.experiments.planning import slug
     from sb3_ext.experiments.training import Options, train_run
 
     budget = None if args.steps is None and args.episodes is None else Budget(args.steps, args.episodes)
@@ -64,7 +67,8 @@ def run(args: argparse.Namespace) -> int:
         folder = args.out or Path("runs", f"{spec.agent}-{slug(spec.env_id)}-seed-{spec.seed}")
         print(preset_line(spec.agent, spec.env_id), flush=True)
 
-    with progress_bar() as bar, pausing_on_signals() as signalled:
+    window = _open_window(spec, folder) if args.render else None
+    with window or nullcontext(), progress_bar() as bar, pausing_on_signals() as signalled:
         task = bar.add_task("", total=None)
 
         def show(spec: RunSpec, steps: int, records: "Records") -> None:
@@ -75,6 +79,8 @@ def run(args: argparse.Namespace) -> int:
             bar.update(
                 task, completed=done, total=spec.budget.steps or spec.budget.episodes, description=text
             )
+            if window is not None:
+                window.update(records.visits.visit_map, steps)
 
         summary = train_run(folder, spec, Options(seconds, should_pause=signalled, on_progress=show), budget)
     if summary is None:
@@ -83,6 +89,21 @@ def run(args: argparse.Namespace) -> int:
     print_values(summary)
     print(f"The finished run is in {folder}")
     return 0
+
+
+def _open_window(spec: RunSpec | None, folder: Path) -> "TrainingWindow":
+    """Opened before training, so that a missing display or geometry leaves no folder behind."""
+    from gym_hardexplore.rendering import can_draw
+    from sb3_ext.experiments.environments import make_env
+    from sb3_ext.experiments.folder import read_config
+    from sb3_ext.experiments.windows import TrainingWindow
+    from sb3_ext.visit_map import NO_GEOMETRY
+
+    spec = spec or RunSpec.from_dict(read_config(folder)["run"])
+    with make_env(spec.env_id, spec.env_args) as env:
+        if not can_draw(env):
+            raise ValueError(f"--render cannot show {spec.env_id}: {NO_GEOMETRY}")
+    return TrainingWindow(spec.agent)
 
 
 def _specification(args: argparse.Namespace, budget: Budget | None) -> RunSpec:

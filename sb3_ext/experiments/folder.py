@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,12 +17,19 @@ CONFIG = "config.json"
 SUMMARY = "summary.json"
 MODEL = "model.zip"
 PICTURE = "coverage.png"
+HEATMAP = "visits.png"
+VISITS = "visits.json"
 PROGRESS = "progress.csv"
 EPISODES = "episodes.csv"
 STATES = "states.csv"
 REGRET = "regret.csv"
 ERROR = "error.txt"
 _LOCK = ".lock"
+
+
+def slug(label: str) -> str:
+    """A label as one harmless part of a path."""
+    return re.sub(r"[^a-z0-9]+", "-", label.lower())[:60].strip("-") or "unnamed"
 
 
 @contextmanager

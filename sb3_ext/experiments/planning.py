@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from sb3_ext.experiments.arguments import flatten
 from sb3_ext.experiments.building import build_model, make_config, resolve
 from sb3_ext.experiments.environments import make_env
 from sb3_ext.experiments.experiment import Experiment, Run, naming
+from sb3_ext.experiments.folder import slug
 from sb3_ext.experiments.report import MANIFEST
 from sb3_ext.experiments.spec import RunSpec, states_needed
 
@@ -65,11 +65,6 @@ def run_folder(run: Run, resolved: RunSpec) -> Path:
     identity = json.dumps([run.environment, run.agent, asdict(resolved)], sort_keys=True)
     digest = hashlib.sha256(identity.encode()).hexdigest()[:10]
     return Path("runs", slug(run.environment), slug(run.agent), f"seed-{resolved.seed}-{digest}")
-
-
-def slug(label: str) -> str:
-    """A label as one harmless part of a path."""
-    return re.sub(r"[^a-z0-9]+", "-", label.lower())[:60].strip("-") or "unnamed"
 
 
 def _try_out(spec: RunSpec, experiment: Experiment) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sb3_ext.experiments import folder as files
+from sb3_ext.experiments.heatmaps import plot_visit_grids
 from sb3_ext.experiments.metrics import Metric, RunData
 from sb3_ext.experiments.plots import Panels, plot_comparison
 from sb3_ext.experiments.tables import Result, markdown, summary_table, write_results
@@ -21,7 +22,7 @@ class Report:
 
 
 def write_report(out: Path) -> Report:
-    """Write ``results.csv``, ``results.md`` and a picture for each curve. The sweep may still be running."""
+    """Write ``results.csv``, ``results.md``, the curves and the heatmaps. The sweep may still be running."""
     manifest = files.read_json(out / MANIFEST)
     title, metrics = manifest["title"], [Metric.parse(text) for text in manifest["metrics"]]
     results: list[Result] = []
@@ -43,4 +44,5 @@ def write_report(out: Path) -> Report:
         partial.write_text(markdown(title, metrics, results), encoding="utf-8")
     if panels:
         paths += [plot_comparison(out / f"{curve}.png", title, curve, panels) for curve in manifest["curves"]]
+        paths += plot_visit_grids(out, panels)
     return Report(title, summary_table(metrics, results), paths)

@@ -18,6 +18,7 @@ from sb3_ext.experiments import folder as files
 from sb3_ext.experiments.building import build_model, make_config, resolve
 from sb3_ext.experiments.environments import count_states, episode_limit, make_env
 from sb3_ext.experiments.evaluation import evaluate
+from sb3_ext.experiments.heatmaps import plot_visits
 from sb3_ext.experiments.plots import plot_run
 from sb3_ext.experiments.records import Records
 from sb3_ext.experiments.spec import DEFAULT_STEPS, Budget, RunSpec, Stop, states_needed
@@ -147,6 +148,7 @@ class _Session(BaseCallback):
             **evaluate(model, self.spec, self.spec.eval_episodes),
         }
         plot_run(self.folder, summary)
+        plot_visits(self.folder)
         files.write_json(self.folder / files.SUMMARY, summary)
         if not self.options.keep_checkpoint:
             checkpoints.remove(self.folder)
