@@ -2,6 +2,7 @@
 
 import io
 import math
+import warnings
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -210,7 +211,9 @@ class BaseDQN(DQN):
         self.policy_kwargs = self._policy_settings() | self.policy_kwargs
         self.replay_buffer_kwargs = self._buffer_settings() | self.replay_buffer_kwargs
         # DQN's own set-up would warn that parallel envs outnumber the short target interval.
-        OffPolicyAlgorithm._setup_model(self)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`n_steps=.*is ignored")  # this buffer was given n_steps
+            OffPolicyAlgorithm._setup_model(self)
         self.policy_kwargs, self.replay_buffer_kwargs = given
         self._create_aliases()
         self.replay_buffer.rng = self._rng

@@ -1,0 +1,144 @@
+"""Each predictor against its oracle, and the pair table against the plain computation."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from torch import nn
+
+from sb3_ext.bonuses import pair_table
+from sb3_ext.bonuses.approx_rnd import ApproxRND
+from sb3_ext.observations import ObservationBatch, ObservationCodec
+
+CODEC = ObservationCodec(spaces.Box(-9, 9, (4,)))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    th.manual_seed(0)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+
+
+def build(network=None, **settings):
+    return ApproxRND(network or mlp(), th.zeros(1, 4), **settings)
+
+
+def batch_of(rows):
+    return ObservationBatch(CODEC.encode(rows.numpy()), CODEC, th.device("cpu"))
+
+
+def test_ridge_gives_the_width_of_linucb():
+    ridge, seen, probes = 0.3, th.randn(12, 4) * th.tensor([2, 1, 0.3, 0]), th.randn(5, 4)
+    inverse = np.linalg.inv(seen.numpy().T @ seen.numpy() + ridge * np.eye(4))
+    widths = np.sqrt(ridge * np.einsum("bi,ij,bj->b", probes, inverse, probes))
+
+    def bonus(**settings):
+        # A linear network's gradient is its input.
+        module = build(nn.Linear(4, 1, bias=False), predictor="ridge", ridge=ridge, unit_length=False, **settings)
+        module.update(seen, th.zeros(12, dtype=th.long), seen)
+        return module(th.cat([probes, seen]))[:, 0].numpy()
+
+    np.testing.assert_allclose(bonus(k=None)[:5], widths, rtol=1e-4)
+    np.testing.assert_allclose(bonus(k=40_000, target_noise=ridge**0.5), bonus(k=None), rtol=0.02)
+    assert np.all(bonus(k=40_000)[5:] < 0.7 * bonus(k=None)[5:]), "without noise it must be too sure"
+
+
+def test_sgd_takes_the_step_that_autograd_takes():
+    bonus = build(predictor="sgd", k=3, update_every=2, unit_length=False, learning_rate=0.05)
+    gap = bonus.predictor.gap.clone().requires_grad_()
+    optimiser = th.optim.RMSprop([gap], lr=0.05)
+    for _ in range(4):
+        rows, actions = th.randn(2, 4), th.tensor([1, 0])
+        bonus.update(rows[:1], actions[:1], rows[:1])
+        th.testing.assert_close(bonus.predictor.gap, gap.detach())  # still waiting for the second pair
+        bonus.update(rows[1:], actions[1:], rows[1:])
+        optimiser.zero_grad()
+        (bonus.gradients(rows).dense()[[0, 1], actions] @ gap).square().mean().backward()
+        th.testing.assert_close(bonus.predictor.gap.grad, gap.grad)
+        optimiser.step()
+        th.testing.assert_close(bonus.predictor.gap, gap.detach())
+
+
+def test_projection_matches_its_closed_form():
+    bonus, rows, actions = build(k=3, ridge=0.7), th.randn(5, 4), th.tensor([0, 1, 1, 0, 1])
+    phi = bonus.gradients(rows).dense()[range(5), actions].double()
+    phi /= phi.norm(dim=1, keepdim=True)
+    # The ridge regression from the old gap, in its primal form.
+    expected = th.linalg.solve(phi.T @ phi + 0.7 * th.eye(phi.shape[1]), 0.7 * bonus.predictor.gap.double())
+    bonus.update(rows, actions, rows)
+    th.testing.assert_close(bonus.predictor.gap, expected.float())
+
+
+def test_a_fresh_bonus_is_near_one_and_a_visit_halves_it():
+    bonus, row = build(k=4000), th.randn(1, 4)
+    fresh = bonus(row)[0, 1].item()
+    assert fresh == pytest.approx(1, abs=0.05)
+    for visits in (1, 2, 3):
+        bonus.update(row, th.tensor([1]), row)
+        assert bonus(row)[0, 1].item() == pytest.approx(fresh / 2**visits, rel=1e-4)
+
+
+def test_the_scaled_measure_divides_by_the_spread_of_past_errors():
+    bonus, rows, actions = build(measure="scaled_mse"), th.randn(9, 4), th.ones(9, dtype=th.long)
+    past = bonus.errors(rows)[:, 1].square().mean(1)
+    bonus.update(rows, actions, rows)
+    th.testing.assert_close(bonus(rows), bonus.errors(rows).square().mean(2) / past.std(correction=0))
+
+
+@pytest.mark.parametrize(("features", "follows_after"), [("live", 0), ("periodic", 3), ("frozen", None)])
+def test_when_features_follow_the_network(features, follows_after):
+    network, row = mlp(), th.randn(1, 4)
+    bonus = build(network, features=features, refresh_every=3)
+    network[0].weight.data += 1
+    followed = []
+    for _ in range(5):
+        bonus(row)
+        followed.append(th.equal(bonus.gradients.network[0].weight, network[0].weight))
+        bonus.update(row, th.tensor([0]), row)
+    assert followed == [follows_after is not None and i >= follows_after for i in range(5)]
+
+
+@pytest.mark.parametrize("max_pairs", [4096, 40], ids=["room for all", "fills up"])
+def test_the_pair_table_changes_nothing(max_pairs, monkeypatch):
+    monkeypatch.setattr(pair_table, "MAX_PAIRS", max_pairs)
+    states, fast = th.randn(30, 4), build()
+    plain = copy.deepcopy(fast)
+    for step in range(70):
+        rows, actions = states[th.randint(2 + step // 2, (5,)) % 30], th.randint(2, (5,))
+        fast.learn(batch_of(rows), actions, batch_of(rows))
+        plain.update(rows, actions, rows)
+        th.testing.assert_close(fast.evaluate(batch_of(rows)), plain(rows), atol=1e-4, rtol=1e-3)
+    assert (fast._table is None) == (max_pairs == 40)
+    loaded = build()
+    loaded.load_state_dict(fast.state_dict())
+    for bonus in (fast, loaded):
+        th.testing.assert_close(bonus(states), plain(states), atol=1e-4, rtol=1e-3)
+
+
+def test_loading_replaces_what_the_table_held():
+    bonus, other, rows = build(), build(), th.randn(3, 4)
+    bonus.learn(batch_of(rows), th.tensor([0, 1, 0]), batch_of(rows))
+    bonus.load_state_dict(other.state_dict())
+    th.testing.assert_close(bonus.evaluate(batch_of(rows)), other(rows))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"predictor": "rigde"}, "did you mean 'ridge'"),
+        ({"k": 0}, "k must be"),
+        ({"k": None}, "k must be"),
+        ({"ridge": 0}, "ridge must be"),
+        ({"target_noise": -1}, "target_noise must be"),
+        ({"k": 10**8}, "GB"),
+        ({"network": nn.Linear(4, 4000), "predictor": "ridge"}, "up to 10,000 parameters"),
+    ],
+)
+def test_bad_settings_are_named(settings, message):
+    with pytest.raises(ValueError, match=message):
+        build(**settings)
