@@ -1,5 +1,6 @@
 """The replay buffer of every deep agent."""
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,13 @@ class Windows(NamedTuple):
     weights: np.ndarray  # (batch, n): gamma^i, or 0 past the run's end
     discounts: np.ndarray  # (batch,): gamma^length
     terminated: np.ndarray  # (batch,): whether it ends in a real ending, as opposed to a time-out
+
+
+@lru_cache(maxsize=8)
+def _discount_tables(gamma: float, n_steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """A window's weights and its final discount, for each length from 0 to ``n_steps``."""
+    powers = (gamma ** np.arange(n_steps + 1)).astype(np.float32)
+    return np.tri(n_steps + 1, n_steps, -1, dtype=np.float32) * powers[:-1], powers
 
 
 class TransitionBuffer(ReplayBuffer):
@@ -171,22 +179,19 @@ class TransitionBuffer(ReplayBuffer):
 
     def windows(self, starts: np.ndarray) -> Windows:
         """Follow each transition for ``n_steps``, or to its episode's end or the newest step."""
-        indices, weights = starts[:, None], np.ones((len(starts), self.n_steps), np.float32)
-        discounts, last = weights[:, 0] * self.gamma, starts
-        if self.n_steps > 1:
-            indices = indices.repeat(self.n_steps, axis=1)
+        indices, lengths = starts[None].repeat(self.n_steps, axis=0), np.ones_like(starts)
         for step in range(1, self.n_steps):
-            going = self.continues.take(last)
-            indices[:, step] = last = (last + going * self.n_envs) % self.keys.size
-            weights[:, step] = going * discounts
-            discounts[going] *= self.gamma
-        terminated = self.dones.take(last) > self.timeouts.take(last)
-        return Windows(indices, weights, discounts, terminated)
+            going = self.continues.take(indices[step - 1])
+            indices[step] = (indices[step - 1] + going * self.n_envs) % self.keys.size
+            lengths += going
+        weights, discounts = _discount_tables(self.gamma, self.n_steps)
+        terminated = self.dones.take(indices[-1]) > self.timeouts.take(indices[-1])
+        return Windows(indices.T, weights.take(lengths, axis=0), discounts.take(lengths), terminated)
 
     def returns(self, windows: Windows, env: VecNormalize | None = None) -> np.ndarray:
         """Each window's discounted sum of rewards, shaped (batch,)."""
         rewards = self._normalize_reward(self.rewards.take(windows.indices), env)
-        return rewards[:, 0] if self.n_steps == 1 else (rewards * windows.weights).sum(1)
+        return np.einsum("bn,bn->b", rewards, windows.weights)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """A batch in Stable-Baselines3's own form, for its tools and for users' code."""

@@ -9,13 +9,15 @@ import torch as th
 from torch import nn
 from torch.func import functional_call, stack_module_state, vmap
 
+CPU = th.device("cpu")
+
 Inputs = th.Tensor | dict[str, th.Tensor]
 """A batch as networks take it: float tensors, with categories one-hot and images in [0, 1]."""
 
 
 def to_device(array: np.ndarray, device: th.device) -> th.Tensor:
     tensor = th.from_numpy(array)
-    return tensor if device.type == "cpu" else tensor.to(device)
+    return tensor if device == CPU else tensor.to(device)
 
 
 def flatten_inputs(inputs: Inputs) -> th.Tensor:
@@ -32,16 +34,20 @@ class InputScaler(nn.Module):
     the mean, leaves a still background at exactly zero, so sparse changes stay sparse. The entries
     of a vector may have different units, so each is first divided by its range; an image's share one.
     It does nothing until ``fit`` is called.
+
+    :param widths: how far each entry can possibly range, shaped like one input; infinite if unknown
     """
 
     centre: th.Tensor
     scale: th.Tensor
 
-    def __init__(self, shape: Sequence[int], size: float) -> None:
+    def __init__(self, widths: th.Tensor, size: float) -> None:
         super().__init__()
         self.size = size
-        self.register_buffer("centre", th.zeros(shape))
-        self.register_buffer("scale", th.ones(shape))
+        # Random play covers little of a hard task, so a narrow range counts only if the bounds agree.
+        self.least_ranges = (widths / 4).clamp(max=1)
+        self.register_buffer("centre", th.zeros_like(widths))
+        self.register_buffer("scale", th.ones_like(widths))
 
     def fit(self, inputs: th.Tensor) -> None:
         self.centre.copy_(inputs.median(dim=0).values)
@@ -49,8 +55,10 @@ class InputScaler(nn.Module):
         widest = ranges.max()
         if widest == 0:
             return
-        # An entry that has barely moved yet may move as far as the others later.
-        units = th.where(ranges > 1e-4 * widest, ranges, widest) if inputs.dim() == 2 else widest
+        units = widest
+        if inputs.dim() == 2:
+            # An entry that has not moved yet may move as far as the others later.
+            units = th.where(ranges > 0, ranges, widest).maximum(self.least_ranges.to(ranges.device))
         spread = ((inputs - self.centre) / units).square().mean().sqrt()
         # One rare flag among still inputs must not be blown up without limit.
         floor = 0.25 / self.centre.numel() ** 0.5
@@ -63,10 +71,10 @@ class InputScaler(nn.Module):
 class DictScaler(nn.Module):
     """An ``InputScaler`` for each part of a dictionary."""
 
-    def __init__(self, shapes: dict[str, Sequence[int]], size: float) -> None:
+    def __init__(self, widths: dict[str, th.Tensor], size: float) -> None:
         super().__init__()
-        self.names = list(shapes)
-        self.parts: Any = nn.ModuleList(InputScaler(shape, size) for shape in shapes.values())
+        self.names = list(widths)
+        self.parts: Any = nn.ModuleList(InputScaler(part, size) for part in widths.values())
 
     def fit(self, inputs: dict[str, th.Tensor]) -> None:
         for name, part in zip(self.names, self.parts, strict=True):

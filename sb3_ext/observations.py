@@ -40,13 +40,16 @@ class ObservationCodec:
 
     def encode(self, observations: Any) -> list[bytes]:
         """One key for each row of a batch, given as an array or a dictionary of arrays."""
+        if not isinstance(observations, dict):
+            rows = np.asarray(observations, self._types[0])
+            return [self._shorten(row.tobytes() + self._padding) for row in rows]
         parts = [
-            np.asarray(observations if name is None else observations[name], dtype)
+            np.asarray(observations[name], dtype)
             for name, dtype in zip(self._names, self._types, strict=True)
         ]
         return [
-            self._shorten(b"".join([part[row].tobytes() for part in parts]) + self._padding)
-            for row in range(len(parts[0]))
+            self._shorten(b"".join(part.tobytes() for part in row) + self._padding)
+            for row in zip(*parts, strict=True)
         ]
 
     def decode(self, keys: Sequence[bytes]) -> Any:

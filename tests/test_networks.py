@@ -6,8 +6,8 @@ from torch import nn
 from sb3_ext.networks import FanOutLinear, InputScaler, RunningMoments, SmallCNN, StackedLinear, StackedModule
 
 
-def fitted(inputs, size=0.5):
-    scaler = InputScaler(inputs.shape[1:], size)
+def fitted(inputs, widths=1.0):
+    scaler = InputScaler(th.ones(inputs.shape[1:]) * th.tensor(widths), 0.5)
     scaler.fit(inputs)
     return scaler
 
@@ -40,6 +40,12 @@ def test_the_scaler_stays_tame_when_little_has_moved():
     assert fitted(th.full((9, 1), 7.0))(th.tensor([[8.0]])) == 1
     rare_flag = (th.arange(1000) == 0).float()[:, None]
     assert fitted(rare_flag)(th.ones(1, 1)) == 2
+
+
+def test_an_entry_that_random_play_barely_moves_is_not_blown_up():
+    hanging = th.tensor([[-1.0, -1], [-0.999, 0], [-0.998, 1]])  # the cosine of a pole's angle, and its speed
+    assert fitted(hanging, [2, th.inf])(th.tensor([[1.0, 0]])).abs().max() < 10
+    assert fitted(hanging, [0.002, th.inf]).scale[0] > 500
 
 
 def test_member_layers_equal_a_loop_over_members():

@@ -149,7 +149,7 @@ class BonusDQN(DQNCore):
         state_only = self.bonus.state_only
         observations, rows = self._distinct((buffer.next_keys if state_only else buffer.keys).take(indices))
         columns = 0 if state_only else self._tensor(buffer.actions.take(indices))
-        bonuses = self._bonus_of(observations)[rows, columns].view(windows.indices.shape)
+        bonuses = self._bonus_of(observations)[self._tensor(rows), columns].view(windows.indices.shape)
         return returns + self.reward_coef * (bonuses * self._tensor(windows.weights)).sum(1, keepdim=True)
 
     def _start_learning(self, observations: ObservationBatch, indices: np.ndarray) -> None:

@@ -26,7 +26,7 @@ class Passes(NamedTuple):
     """What the networks say about one batch."""
 
     values: th.Tensor  # online Q of the distinct observations: (rows, members, actions)
-    rows: th.Tensor  # each transition's row in ``values``: (batch,)
+    rows: np.ndarray  # each transition's row in ``values``: (batch,)
     old_values: Any  # the target network's ``values``, if advantage learning needs them
     next_values: th.Tensor  # V(s'), each member's from its own target network: (batch, members)
 
@@ -56,26 +56,27 @@ class DQNCore(BaseDQN):
         """One gradient step on the sum over members of each one's mean loss. Returns the mean loss."""
         buffer, learner = self.replay_buffer, self.learner
         first, last = windows.indices[:, 0], windows.indices[:, -1]
-        actions = self._tensor(buffer.actions.take(first))
         passes = self._joint_passes if self.double_q and learner.prefers_one_pass else self._separate_passes
         values, rows, old_values, next_values = passes(buffer.keys.take(first), buffer.next_keys.take(last))
+
+        n_rows, n_members, n_actions = values.shape
+        pairs = self._tensor(rows * n_actions + buffer.actions.take(first))
 
         discounts = self._tensor((windows.discounts * ~windows.terminated)[:, None])
         wanted = targets.td_target(self._returns(windows), discounts, next_values)
         if self.advantage_coef:
-            wanted.sub_(targets.action_gaps(old_values)[rows, :, actions], alpha=self.advantage_coef)
+            wanted.sub_(targets.taken(targets.action_gaps(old_values), pairs), alpha=self.advantage_coef)
 
-        n_rows, n_members, n_actions = values.shape
-        errors = values[rows, :, actions].sub_(wanted)
+        errors = targets.taken(values, pairs).sub_(wanted)
         if buffer.masks is not None:
             errors *= self._tensor(buffer.masks.reshape(-1, n_members)[first])
-        losses, slopes = targets.loss_and_slope(errors, self.loss)
+        loss, slopes = targets.loss_and_slopes(errors, self.loss)
 
         # Transitions that share an observation add their slopes into its one row.
-        by_pair = values.new_zeros(n_rows, n_actions, n_members)
-        by_pair.index_put_((rows, actions), slopes, accumulate=True)
-        learner.descend(by_pair.mT / len(first), self.max_grad_norm, *self._anchors())
-        return losses.sum().item() / losses.numel()
+        by_pair = values.new_zeros(n_rows * n_actions, n_members)
+        by_pair.index_add_(0, pairs, slopes, alpha=1 / len(first))
+        learner.descend(by_pair.view(n_rows, n_actions, n_members).mT, self.max_grad_norm, *self._anchors())
+        return loss
 
     def _separate_passes(self, keys: np.ndarray, next_keys: np.ndarray) -> Passes:
         learner = self.learner
@@ -89,7 +90,9 @@ class DQNCore(BaseDQN):
         observations, rows = self._distinct(keys)
         inputs = learner.prepare(observations)
         old_values = learner.target_values(inputs) if self.advantage_coef else None
-        return Passes(learner.forward(inputs), rows, old_values, next_values.index_select(0, next_rows))
+        return Passes(
+            learner.forward(inputs), rows, old_values, next_values.index_select(0, self._tensor(next_rows))
+        )
 
     def _joint_passes(self, keys: np.ndarray, next_keys: np.ndarray) -> Passes:
         """``_separate_passes`` with double Q, running each network once on all the observations."""
@@ -97,12 +100,13 @@ class DQNCore(BaseDQN):
         next_rows, rows = rows[: len(keys)], rows[len(keys) :]
         inputs = self.learner.prepare(self._batch(distinct))
         values, old_values = self.learner.forward(inputs), self.learner.target_values(inputs)
-        count = int(next_rows.max()) + 1  # the next observations come first
-        optimism = self._bootstrap_optimism(self._batch(distinct[:count]))
-        next_values = targets.next_value(old_values[:count], values[:count], optimism)
-        return Passes(
-            values, self._tensor(rows), old_values, next_values.index_select(0, self._tensor(next_rows))
-        )
+        # The next observations come first, and only they need a bonus.
+        optimism = self._bootstrap_optimism(self._batch(distinct[: max(next_rows.tolist()) + 1]))
+        if optimism is None:
+            next_values = targets.next_value(old_values, values)
+        else:
+            next_values = targets.next_value(old_values[: len(optimism)], values[: len(optimism)], optimism)
+        return Passes(values, rows, old_values, next_values.index_select(0, self._tensor(next_rows)))
 
     def _sample_action(
         self, learning_starts: int, action_noise: Any = None, n_envs: int = 1
@@ -190,7 +194,7 @@ class DQNCore(BaseDQN):
 
     def _check_finite(self, name: str, values: Any) -> None:
         for array in values.values() if isinstance(values, dict) else (values,):
-            if array.dtype.kind == "f" and not np.isfinite(array).all():
+            if array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size:
                 raise ValueError(
                     f"the environment gave a NaN or infinite {name} at step {self.num_timesteps:,}"
                 )
@@ -216,12 +220,12 @@ class DQNCore(BaseDQN):
         codec, normaliser = self.replay_buffer.codec, self._vec_normalize_env
         return ObservationBatch(keys, codec, self.device, normaliser, self.policy.normalize_images)
 
-    def _distinct(self, keys: np.ndarray) -> tuple[ObservationBatch, th.Tensor]:
+    def _distinct(self, keys: np.ndarray) -> tuple[ObservationBatch, np.ndarray]:
         """The distinct observations among ``keys``, and each key's row in them."""
         if not self.learner.can_merge_rows:
-            return self._batch(keys.tolist()), self._tensor(np.arange(len(keys)))
+            return self._batch(keys.tolist()), np.arange(len(keys))
         distinct, rows = merge_duplicates(keys.tolist())
-        return self._batch(distinct), self._tensor(rows)
+        return self._batch(distinct), rows
 
     def _tensor(self, array: np.ndarray) -> th.Tensor:
         return to_device(array, self.device)

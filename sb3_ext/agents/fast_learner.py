@@ -42,7 +42,7 @@ def activations(layers: Layers, features: th.Tensor | SparseRows, n_members: int
         if isinstance(features, SparseRows)
         else th.addmm(bias, features, weight)
     )
-    outputs = [first.view(len(first), n_members, -1).transpose(0, 1)]
+    outputs = [first.unsqueeze(0) if n_members == 1 else first.unflatten(1, (n_members, -1)).transpose(0, 1)]
     for weight, bias in layers[1:]:
         outputs.append(th.baddbmm(bias, outputs[-1].relu_(), weight))
     return outputs

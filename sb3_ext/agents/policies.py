@@ -139,17 +139,17 @@ class MlpPolicy(DQNPolicy):
         self.optimizer = self.optimizer_class(self.q_net.trained_parameters(), **settings)
 
     def _make_scaler(self) -> nn.Module:
-        def shape(space: Any) -> tuple[int, ...]:
-            is_one_hot = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
-            return (spaces.flatdim(space),) if is_one_hot else space.shape
+        def widths(space: Any) -> th.Tensor:
+            if isinstance(space, spaces.Box):
+                return th.tensor(space.high).float() - th.tensor(space.low).float()
+            return th.ones(space.shape if isinstance(space, spaces.MultiBinary) else spaces.flatdim(space))
 
+        space = self.observation_space
         if self.input_scale is None:
             return nn.Identity()
-        if isinstance(self.observation_space, spaces.Dict):
-            return DictScaler(
-                {name: shape(s) for name, s in self.observation_space.items()}, self.input_scale
-            )
-        return InputScaler(shape(self.observation_space), self.input_scale)
+        if isinstance(space, spaces.Dict):
+            return DictScaler({name: widths(part) for name, part in space.items()}, self.input_scale)
+        return InputScaler(widths(space), self.input_scale)
 
     def set_training_mode(self, mode: bool) -> None:
         # This runs twice a step, and a plain MLP has no layer that cares.

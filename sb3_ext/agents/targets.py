@@ -3,6 +3,11 @@
 import torch as th
 
 
+def taken(values: th.Tensor, pairs: th.Tensor) -> th.Tensor:
+    """Q(s, a) for ``pairs`` given as row * actions + action. Returns (batch, members)."""
+    return values.mT.flatten(0, 1).index_select(0, pairs)
+
+
 def next_value(
     target_values: th.Tensor, online_values: th.Tensor | None = None, optimism: th.Tensor | None = None
 ) -> th.Tensor:
@@ -31,9 +36,12 @@ def action_gaps(values: th.Tensor) -> th.Tensor:
     return values.amax(2, keepdim=True) - values
 
 
-def loss_and_slope(errors: th.Tensor, kind: str) -> tuple[th.Tensor, th.Tensor]:
-    """The loss of each error Q - y, and its derivative. Huber's is e^2 / 2 up to 1, and linear after."""
+def loss_and_slopes(errors: th.Tensor, kind: str) -> tuple[float, th.Tensor]:
+    """The mean loss of the errors Q - y, and each one's derivative.
+
+    ``"mse"`` is e^2. ``"huber"`` is e^2 / 2 up to |e| = 1, and |e| - 1/2 from there.
+    """
     if kind == "mse":
-        return errors.square(), 2 * errors
+        return errors.square().mean().item(), 2 * errors
     slopes = errors.clamp(-1, 1)
-    return slopes * errors.sub(slopes, alpha=0.5), slopes
+    return errors.sub(slopes, alpha=0.5).mul_(slopes).sum().item() / errors.numel(), slopes
