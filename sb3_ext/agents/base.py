@@ -1,7 +1,9 @@
 """What a deep agent is made of: its settings, its parts, and how they are saved."""
 
+import copy
 import io
 import math
+import pickle
 import warnings
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -168,10 +170,23 @@ class BaseDQN(DQN):
         settings["policy_kwargs"] = {"net_arch": self.policy.net_arch, **self.policy_kwargs}
         return _plain(settings | self._saved_settings())
 
+    @classmethod
+    def load(cls, path: str | Path | io.BufferedIOBase, *args: Any, **kwargs: Any) -> Self:
+        try:
+            return super().load(path, *args, **kwargs)
+        except AssertionError as error:
+            # A zip file that lost its end opens as one of the archives inside it.
+            if "found in the saved file" not in str(error):
+                raise
+            raise ValueError(f"{path} holds no model: the zip file is damaged or cut short") from error
+
     def load_replay_buffer(
         self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True
     ) -> None:
-        buffer = load_from_pkl(path, self.verbose)
+        try:
+            buffer = load_from_pkl(path, self.verbose)
+        except (pickle.UnpicklingError, EOFError) as error:
+            raise ValueError(f"{path} is damaged or cut short: {error}") from error
         if not isinstance(buffer, TransitionBuffer):
             raise ValueError(f"{path} holds a {type(buffer).__name__}, not a buffer of one of these agents")
         for name in ("observation_space", "action_space", "n_envs", "n_members"):
@@ -186,6 +201,9 @@ class BaseDQN(DQN):
         self.replay_buffer = buffer
 
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
+        if isinstance(load_path_or_dict, dict):
+            # An optimiser keeps the tensors that it is given, and would go on to change another model's.
+            load_path_or_dict = copy.deepcopy(load_path_or_dict)
         super().set_parameters(load_path_or_dict, exact_match, device)
         # Trained weights only make sense with the scaler that came with them: never fit it again.
         self.warmed_up = self.warmed_up or bool(self.policy.optimizer.state)
@@ -244,6 +262,8 @@ class BaseDQN(DQN):
                 f"this model has format {self.format_version}, and this release reads up to "
                 f"{FORMAT_VERSION}; upgrade gym-hardexplore"
             )
+        if self.policy_class in STOCK_POLICIES:
+            raise ValueError("this file holds a stock DQN; load it with stable_baselines3.DQN.load")
         if self.family != self.FAMILY:
             raise ValueError(f"this file holds a {self.family}; load it with {self.family}.load")
 

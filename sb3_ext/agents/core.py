@@ -1,5 +1,6 @@
 """The one DQN update, and the acting loop's hooks, shared by every deep agent."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -49,6 +50,11 @@ class DQNCore(BaseDQN):
         buffer = self.replay_buffer
         losses = [self._update(buffer.windows(buffer.draw(batch_size))) for _ in range(gradient_steps)]
         self._n_updates += gradient_steps
+        if not math.isfinite(sum(losses)):
+            raise ValueError(
+                f"training diverged at step {self.num_timesteps:,}: the loss is not finite; "
+                "lower learning_rate, or check the size of the rewards and bonuses"
+            )
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         self.logger.record("train/loss", sum(losses) / max(gradient_steps, 1))
 
@@ -136,12 +142,15 @@ class DQNCore(BaseDQN):
         # VecNormalize would clip an infinite reward, and store the original.
         self._check_finite("reward", reward if normaliser is None else normaliser.get_original_reward())
         self._check_finite("observation", new_obs)
+        ended = dones.nonzero()[0]
+        for env in ended:
+            self._check_finite("observation", infos[env].get("terminal_observation"))
         super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
         self.steps_seen += self.n_envs
         if self.warmed_up:
             self._observe(self.replay_buffer.newest(self.n_envs))
-        if True in dones.tolist():
-            self._start_episodes(np.flatnonzero(dones))
+        if len(ended):
+            self._start_episodes(ended)
 
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, *args: Any, **kwargs: Any
@@ -193,7 +202,7 @@ class DQNCore(BaseDQN):
         self._start_learning(observations, stored)
 
     def _check_finite(self, name: str, values: Any) -> None:
-        for array in values.values() if isinstance(values, dict) else (values,):
+        for array in map(np.asarray, values.values() if isinstance(values, dict) else (values,)):
             if array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size:
                 raise ValueError(
                     f"the environment gave a NaN or infinite {name} at step {self.num_timesteps:,}"

@@ -39,7 +39,9 @@ def test_ridge_gives_the_width_of_linucb():
 
     def bonus(**settings):
         # A linear network's gradient is its input.
-        module = build(nn.Linear(4, 1, bias=False), predictor="ridge", ridge=ridge, unit_length=False, **settings)
+        module = build(
+            nn.Linear(4, 1, bias=False), predictor="ridge", ridge=ridge, unit_length=False, **settings
+        )
         module.update(seen, th.zeros(12, dtype=th.long), seen)
         return module(th.cat([probes, seen]))[:, 0].numpy()
 

@@ -1,0 +1,157 @@
+"""What makes an ensemble's members separate samples."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import DummyVecEnv
+
+from sb3_ext import BootstrappedDQN
+from sb3_ext.agents.learner import members_first
+
+
+@pytest.fixture(params=["sparse", "dense", "autograd", "cnn"])
+def build(request, small):
+    """A three-member ensemble on each path of the learner, with data and no update yet."""
+
+    def make(**settings):
+        env = gym.make("CartPole-v1") if request.param == "dense" else gym.make("DeepSea-v0", size=9)
+        if request.param == "autograd":
+            settings["policy_kwargs"] = {"activation_fn": th.nn.Tanh}
+        if request.param == "cnn":
+            settings["policy"] = "CnnPolicy"
+        return small("bsp", env, learning_starts=999, **settings).learn(60)
+
+    return make
+
+
+def by_member(network):
+    """Views of each trained weight, with the members on the first axis."""
+    return [members_first(network, p, p.data) for p in network.trained_parameters()]
+
+
+def weights(model):
+    return th.cat([part.flatten(1) for part in by_member(model.q_net)], dim=1)
+
+
+def test_priors_differ_and_never_change(build):
+    model = build(tau=0.5)
+    priors = {key: value.clone() for key, value in model.q_net.prior.q_net.state_dict().items()}
+    before = weights(model)
+    model.learning_starts = 0
+    model.learn(30)
+    assert (weights(model) != before).any(dim=1).all()
+    for network in (model.q_net, model.q_net_target):
+        th.testing.assert_close(network.prior.q_net.state_dict(), priors, rtol=0, atol=0)
+    values = model.q_net.prior.member_values(model._recent_observations().inputs)
+    assert values.std(dim=1).min() > 0
+
+
+def test_a_masked_transition_gives_its_member_no_gradient(build):
+    first, second = build(mask_prob=0.5), build(mask_prob=0.5)
+    hidden = ~first.replay_buffer.masks[:, 0, 1]
+    assert 15 < hidden[:60].sum() < 45
+    second.replay_buffer.rewards[hidden] += 100
+    for model in (first, second):
+        model.train(3, 32)
+    assert (weights(first) == weights(second)).all(dim=1).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("network", ["q_net", "q_net_target"])
+@pytest.mark.parametrize("settings", [{}, {"max_grad_norm": 0.05, "double_q": True, "advantage_coef": 0.5}])
+def test_a_member_depends_on_its_own_weights_and_target_alone(build, network, settings):
+    first, second = (build(loss="mse", **settings) for _ in range(2))
+    for part in by_member(getattr(second, network)):
+        part[1] *= 20
+    for model in (first, second):
+        model.train(4, 32)
+    assert (weights(first) == weights(second)).all(dim=1).tolist() == [True, False, True]
+
+
+def test_clipping_bounds_each_members_own_gradient(small):
+    sgd = {"optimizer_class": th.optim.SGD}
+    model = small("bsp", learning_rate=1.0, max_grad_norm=0.01, policy_kwargs=sgd, learning_starts=99)
+    before = weights(model.learn(40))
+    model.train(1, 32)
+    assert (weights(model) - before).norm(dim=1).tolist() == pytest.approx([0.01] * 3, rel=1e-3)
+
+
+def test_prior_l2_pulls_each_member_to_its_own_start(small):
+    sgd = {"optimizer_class": th.optim.SGD}
+    model = small("bsr", learning_rate=0.1, prior_l2=0.5, max_grad_norm=1e9, policy_kwargs=sgd, mask_prob=0.5)
+    model.learning_starts = 99
+    start = weights(model.learn(20))
+    model.replay_buffer.masks[:] = False
+    for part in by_member(model.q_net):
+        part += 1
+    model.train(1, 8)
+    th.testing.assert_close(weights(model), start + 1 - 0.1 * 2 * 0.5)
+
+
+def test_prior_scale_weighs_the_prior(small):
+    state = np.ones(10, np.float32)
+    one, two, five = (small("bsp", prior_scale=scale).member_q_values(state) for scale in (1.0, 2.0, 5.0))
+    assert np.abs(two - one).min() > 0
+    np.testing.assert_allclose(five - one, 4 * (two - one), atol=1e-5)
+
+
+def test_masks_and_noise_are_drawn_once_and_saved(small, tmp_path):
+    settings = {"mask_prob": 0.25, "reward_noise": 2.0, "n_members": 20}
+    model = small("bsp", **settings).learn(50)
+    masks, noise = (array[:50].copy() for array in (model.replay_buffer.masks, model.replay_buffer.noise))
+    assert masks.mean() == pytest.approx(0.25, abs=0.05)
+    assert noise.std() == pytest.approx(2, abs=0.15)
+    model.learn(20).save_replay_buffer(tmp_path / "buffer")
+    other = small("bsp", seed=1, **settings)
+    other.load_replay_buffer(tmp_path / "buffer")
+    np.testing.assert_array_equal(other.replay_buffer.masks[:50], masks)
+    np.testing.assert_array_equal(other.replay_buffer.noise[:50], noise)
+
+
+class Members(BaseCallback):
+    def __init__(self):
+        super().__init__()
+        self.rows = []
+
+    def _on_step(self):
+        model = self.model
+        greedy = model.member_q_values(model._last_obs)[range(2), model.active_members].argmax(1)
+        if model.warmed_up:
+            np.testing.assert_array_equal(self.locals["actions"], greedy)
+        self.rows.append((model.active_members.copy(), self.locals["dones"]))
+        return True
+
+
+def test_each_env_follows_its_own_member_for_a_whole_episode(small):
+    limits = [lambda n=n: gym.make("CartPole-v1", max_episode_steps=n) for n in (3, 5)]
+    record = Members()
+    small("bsp", DummyVecEnv(limits), n_members=20).learn(120, callback=record)
+    members, dones = (np.array(column) for column in zip(*record.rows, strict=True))
+    changed = members[1:] != members[:-1]
+    assert not changed[~dones[:-1]].any()
+    assert changed[dones[:-1]].mean() > 0.8
+    assert (members[:, 0] != members[:, 1]).mean() > 0.8
+
+
+def test_values_and_spread_are_public_and_logged(small):
+    model = small("bsp").learn(40)
+    states = model.replay_buffer.observations[:, 0]
+    values = model.member_q_values(states)
+    assert values.shape == (40, 3, 2)
+    np.testing.assert_allclose(model.q_spread(states[0]), values[0].std(axis=0), rtol=1e-4)
+    np.testing.assert_array_equal(model.predict(states, deterministic=True)[0], values.mean(1).argmax(1))
+    model.logger.dump = lambda step: None
+    model.dump_logs()
+    assert model.logger.name_to_value["exploration/q_spread"] == pytest.approx(values.std(1).mean(), rel=1e-4)
+
+
+def test_the_defaults_learn_deep_sea_and_no_prior_or_ensemble_does_not():
+    env = gym.make("DeepSea-v0", size=10, mapping_seed=1)
+
+    def successes(**settings):
+        model = BootstrappedDQN("MlpPolicy", env, seed=1, **settings).learn(1500)
+        return sum(episode["r"] > 0.9 for episode in model.ep_info_buffer)
+
+    assert successes() > 30
+    assert successes(n_members=1, prior_scale=0.0) < 3

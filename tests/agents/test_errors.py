@@ -1,0 +1,86 @@
+"""Mistakes get a short error that names the cause."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+from sb3_ext import Bonus, make_agent
+
+
+def test_continuous_actions(name):
+    with pytest.raises(ValueError, match="needs a discrete action space, and this one is continuous"):
+        make_agent(name, "Pendulum-v1")
+
+
+@pytest.mark.parametrize(
+    ("agent", "settings", "message"),
+    [
+        ("aprox-rnd", {}, "approx-rnd"),
+        ("approx-rnd", {"acton_coef": 1}, "action_coef"),
+        ("approx-rnd", {"bonus": "rdn"}, "rnd"),
+        ("approx-rnd", {"bonus_kwargs": {"predictr": "sgd"}}, "predictor"),
+        ("approx-rnd", {"policy_kwargs": {"net_arc": [4]}}, "net_arch"),
+        ("approx-rnd", {"policy": "MLPPolicy"}, "MlpPolicy"),
+        ("approx-rnd", {"policy": "CnnPolicy"}, "needs images"),
+        *(("count", {key: -1}, key) for key in ("action_coef", "bootstrap_coef", "reward_coef")),
+        *(("count", {key: np.nan}, key) for key in ("loop_penalty", "gamma", "advantage_coef")),
+        *(("bsp", {key: -1}, key) for key in ("prior_scale", "prior_l2", "reward_noise", "n_members")),
+        ("bsp", {"mask_prob": 0}, "mask_prob"),
+        ("rnd", {"action_coef": 1}, "cannot rank actions"),
+        ("dqn", {"action_coef": 1}, "bonus is None"),
+        ("count", {"thompson": True}, "thompson"),
+        ("dqn", {"optimize_memory_usage": True}, "optimize_memory_usage"),
+        ("dqn", {"replay_buffer_class": HerReplayBuffer}, "replay_buffer_class"),
+        ("bsp", {"buffer_size": 10**12}, r"needs [\d,.]+ GB"),
+    ],
+)
+def test_bad_settings(agent, settings, message):
+    with pytest.raises((ValueError, TypeError), match=message) as error:
+        make_agent(agent, "RandomisedChain-v0", **settings)
+    assert len(str(error.value)) < 300
+
+
+def test_a_buffer_of_images_that_cannot_fit_is_refused_before_the_first_step(small, noise_env):
+    model = small("dqn", noise_env(gym.spaces.Box(0, 255, (999, 999), np.uint8)), buffer_size=5_000_000)
+    with pytest.raises(ValueError, match=r"5,000,000 transitions needs 4,99\d\.\d GB"):
+        model.learn(10)
+    assert model.num_timesteps == 0
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("wrap", [lambda venv: venv, VecNormalize])
+@pytest.mark.parametrize("kind", ["reward", "observation"])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_non_finite_data_is_named_and_never_stored(small, value, wrap, kind):
+    class Spoiled(gym.Wrapper):
+        def step(self, action):
+            observation, reward, *rest = self.env.step(action)
+            if kind == "reward":
+                return observation, value, *rest
+            return observation + np.float32(value), reward, True, False, {}
+
+    model = small("approx-rnd", wrap(DummyVecEnv([lambda: Spoiled(gym.make("CartPole-v1"))])))
+    with pytest.raises(ValueError, match=f"NaN or infinite {kind} at step 1"):
+        model.learn(5)
+    assert model.replay_buffer.size() == 0
+
+
+def test_a_users_bonus_of_the_wrong_shape(small):
+    class Flat(Bonus):
+        def forward(self, observations):
+            return observations.sum(1)
+
+        def update(self, observations, actions, next_observations):
+            pass
+
+    with pytest.raises(ValueError, match=r"Flat must return shape \(1, 2\)"):
+        small("dqn", bonus=Flat).learn(20)
+
+
+def test_a_run_that_diverges_says_so(small):
+    sgd = {"optimizer_class": th.optim.SGD}
+    with pytest.raises(ValueError, match=r"diverged.*learning_rate"):
+        small("dqn", learning_rate=1e9, loss="mse", max_grad_norm=np.inf, policy_kwargs=sgd).learn(50)

@@ -1,0 +1,113 @@
+"""The acting loop: seeds, epsilon, stopping, and that exploration really happens."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from stable_baselines3 import DQN
+from stable_baselines3.common.callbacks import StopTrainingOnMaxEpisodes
+from stable_baselines3.common.env_util import make_vec_env
+
+from sb3_ext import ApproxRNDDQN, BonusDQN, UniqueStateVisitCallback, make_agent
+from sb3_ext.agents import loops, registry
+
+
+def test_a_seed_gives_one_run(name, small, learned_state, assert_same):
+    first, again, other = (small(name, gym.make("CartPoleSwingUp-v0"), seed=s).learn(50) for s in (1, 1, 2))
+    assert isinstance(first, DQN)
+    assert_same(learned_state(first), learned_state(again))
+    np.testing.assert_array_equal(first.replay_buffer.observations, again.replay_buffer.observations)
+    assert (first.replay_buffer.observations[0] != other.replay_buffer.observations[0]).any()
+
+
+class Blind(gym.Wrapper):
+    def reset(self, **kwargs):
+        return self.env.reset(**kwargs)[0], {}
+
+    def step(self, action):
+        return *self.env.step(action)[:4], {}
+
+
+def test_agents_never_read_info(name, small, learned_state, assert_same):
+    envs = gym.make("DeepSea-v0", size=5), Blind(gym.make("DeepSea-v0", size=5))
+    assert_same(*(learned_state(small(name, env).learn(40)) for env in envs))
+
+
+def test_a_stopping_callback_keeps_the_last_transition(name, small):
+    model = small(name, gym.make("DeepSea-v0")).learn(100, callback=StopTrainingOnMaxEpisodes(1))
+    buffer = model.replay_buffer
+    assert buffer.size() == 10
+    assert (buffer.dones - buffer.timeouts)[:10, 0].tolist() == [0] * 9 + [1]
+
+
+def test_every_agent_trains_a_cnn_on_the_maze_with_no_other_argument(name):
+    spec = registry.AGENTS[name]
+    model = spec.load_class()("CnnPolicy", gym.make("RandomMaze-v0"), **spec.settings)
+    first = next(model.q_net.features_extractor.parameters())
+    before = first.clone()
+    model.learn(model.learning_starts + 2 * model.train_freq.frequency)
+    assert first.dim() >= 4
+    assert (first != before).any()
+
+
+def test_each_env_draws_its_own_epsilon(small):
+    model = small("dqn", make_vec_env("CartPole-v1", 2), exploration_final_eps=0.5).learn(20)
+    greedy = model.predict(model._last_obs, deterministic=True)[0]
+    strays = np.array([model._sample_action(0, n_envs=2)[0] != greedy for _ in range(1000)])
+    assert strays.mean() == pytest.approx(1 / 4, abs=0.03)
+    assert strays.all(axis=1).mean() == pytest.approx(1 / 16, abs=0.025)  # one shared draw gives 1 / 8
+
+
+def test_parallel_envs_keep_the_updates_per_transition(small):
+    models = [small("approx-rnd", make_vec_env("CartPole-v1", n)).learn(60) for n in (1, 4)]
+    assert [model._n_updates for model in models] == [48, 48]
+
+
+def test_logged_returns_hold_no_bonus(small):
+    model = small("rnd", gym.make("CartPole-v1"), reward_coef=100.0).learn(100)
+    assert model.ep_info_buffer
+    assert all(episode["r"] == episode["l"] for episode in model.ep_info_buffer)
+    assert (model.replay_buffer.rewards[:100] == 1).all()
+
+
+def test_thompson_acts_on_one_signed_error_for_a_whole_episode(small):
+    model = small("approx-rnd-thompson", loop_penalty=0.0, action_coef=2.0)
+    rows = []
+    model.learn(19 * 8, callback=lambda *_: rows.append(int(model._error_rows[0])) or True)
+    episodes = np.reshape(rows, (8, 19))
+    assert (episodes == episodes[:, :1]).all()
+    assert len(set(rows)) > 3
+
+    unseen = np.linspace(-1, 1, 10, dtype=np.float32)[None]
+    batch = model._batch(model.replay_buffer.codec.encode(unseen))
+    errors = model.bonus.errors(batch.inputs)[:, :, model._error_rows[0]].numpy()
+    np.testing.assert_allclose(model._action_scores(batch), model.q_values(unseen) + 2 * errors, atol=1e-4)
+
+
+def test_an_endless_episode_of_new_states_keeps_a_bounded_table(monkeypatch):
+    monkeypatch.setattr(loops, "MAX_OBSERVATIONS", 5)
+    counts = loops.EpisodeCounts(2)
+    for state in range(20):
+        counts.add(bytes([state]), 1)
+    assert len(counts) == 5
+    assert (counts[bytes([19])].tolist(), counts[bytes([0])].tolist()) == ([0, 1], [0, 0])
+
+
+def test_the_defaults_cover_a_chain_that_plain_dqn_cannot():
+    def states_seen(agent):
+        visits = UniqueStateVisitCallback()
+        env = gym.make("RandomisedChain-v0", length=40, mapping_seed=1)
+        agent("MlpPolicy", env, seed=1).learn(3000, callback=visits)
+        return visits.unique_states
+
+    assert states_seen(ApproxRNDDQN) == 40
+    assert states_seen(BonusDQN) < 25
+
+
+def test_presets_apply_in_make_agent_only_and_overrides_win(caplog):
+    env = gym.make("RandomMaze-v0")
+    preset = registry.preset("approx-rnd", "RandomMaze-v0")["train_freq"]
+    with caplog.at_level("INFO"):
+        assert make_agent("approx-rnd", env).train_freq.frequency == preset
+    assert "preset for RandomMaze-v0" in caplog.text
+    assert ApproxRNDDQN("MlpPolicy", env).train_freq.frequency != preset
+    assert make_agent("approx-rnd", env, train_freq=7).train_freq.frequency == 7

@@ -1,0 +1,132 @@
+"""Targets worked out by hand: first the pure functions, then what each agent really regresses on."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+
+from sb3_ext import Bonus, BonusDQN
+from sb3_ext.agents import targets
+
+TARGET = th.tensor([[[1.0, 5.0, 3.0], [7.0, 0.0, 2.0]]])  # one row, two members
+ONLINE = th.tensor([[[9.0, 0.0, 8.5], [0.0, 4.0, 0.0]]])
+
+
+def test_next_value():
+    optimism = th.tensor([[0.0, 0.0, 2.5]])
+    assert targets.next_value(TARGET).tolist() == [[5, 7]]
+    assert targets.next_value(TARGET, ONLINE).tolist() == [[1, 0]]
+    assert targets.next_value(TARGET, None, optimism).tolist() == [[5.5, 7]]
+    assert targets.next_value(TARGET, ONLINE, optimism).tolist() == [[5.5, 0]]
+
+
+def test_action_gaps_and_taken():
+    assert targets.action_gaps(TARGET).tolist() == [[[4, 0, 2], [0, 7, 5]]]
+    assert targets.taken(th.cat([TARGET, ONLINE]), th.tensor([2, 4])).tolist() == [[3, 2], [0, 4]]
+
+
+@pytest.mark.parametrize(("kind", "loss", "slopes"), [("huber", 1.3125, [0.5, -1]), ("mse", 4.625, [1, -6])])
+def test_losses(kind, loss, slopes):
+    mean, derivative = targets.loss_and_slopes(th.tensor([0.5, -3.0]), kind)
+    assert (mean, derivative.tolist()) == (loss, slopes)
+
+
+class Table(Bonus):
+    """b(s, a) = (s + 1) * (1, 10)[a]."""
+
+    def forward(self, observations):
+        return (observations + 1) * th.tensor([1.0, 10.0])
+
+    def update(self, observations, actions, next_observations):
+        pass
+
+
+class StateTable(Table):
+    state_only = True
+
+    def forward(self, observations):
+        return observations + 1
+
+
+@pytest.fixture
+def line(noise_env):
+    env = noise_env(gym.spaces.Box(0, 9, (1,)))
+    env.action_space = gym.spaces.Discrete(2)
+    return env
+
+
+def set_q(model, values):
+    """Make every member's online and target Q this constant."""
+    with th.no_grad():
+        for parameter in model.policy.parameters():
+            parameter.zero_()
+        for network in (model.q_net, model.q_net_target):
+            network.q_net[-1].bias += th.tensor(values)
+
+
+def first_target(model, steps, q=(2.0, 2.0)):
+    """Store steps of (action, reward, ending) along states 0, 1, ...; return the first's target by member."""
+    set_q(model, q)
+    buffer = model.replay_buffer
+    for state, (action, reward, ending) in enumerate(steps):
+        pair = np.float32([[state]]), np.float32([[state + 1]])
+        info = {"TimeLimit.truncated": ending == "truncated"}
+        buffer.add(*pair, np.array([action]), np.array([reward]), np.array([bool(ending)]), [info])
+    if buffer.masks is not None:
+        buffer.masks[:] = True
+    seen = []
+    model.loss, model.learner.descend = "mse", lambda slopes, *_: seen.append(slopes.sum((0, 2)))
+    model._update(buffer.windows(np.array([0])))
+    return (q[steps[0][0]] - seen[0] / 2).numpy()  # the slope is 2 (Q - y)
+
+
+@pytest.mark.parametrize(("ending", "expected"), [("truncated", 2.8), ("terminated", 1.0), (None, 2.8)])
+def test_only_a_real_ending_stops_the_bootstrap(name, small, line, ending, expected):
+    model = small(name, line, gamma=0.9)
+    model.bootstrap_coef = model.reward_coef = 0.0
+    model.replay_buffer.noise = None
+    assert first_target(model, [(0, 1.0, ending)]) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, 1 + 0.5 * 4),
+        ({"advantage_coef": 0.5}, 3 - 0.5 * (4 - 2)),
+        ({"bootstrap_coef": 0.1}, 1 + 0.5 * (4 + 0.1 * 20)),
+        ({"reward_coef": 0.1}, 3 + 0.1 * 1),
+        ({"action_coef": 5.0}, 3),
+        ({"bonus": StateTable, "reward_coef": 0.1}, 3 + 0.1 * 2),
+        ({"n_steps": 2}, 1 + 0.5 * 6 + 0.25 * 4),
+        ({"n_steps": 2, "reward_coef": 0.1}, 5 + 0.1 * (1 + 0.5 * 20)),
+        ({"n_steps": 2, "bootstrap_coef": 0.1}, 4 + 0.25 * (4 + 0.1 * 30)),
+        ({"n_steps": 5, "reward_coef": 0.1}, 4 + 0.25 * 8 + 0.1 * (1 + 0.5 * 20 + 0.25 * 3)),
+    ],
+)
+@pytest.mark.parametrize("double_q", [True, False])
+def test_each_coefficient_changes_its_own_term(line, settings, expected, double_q):
+    off = {"action_coef": 0, "bootstrap_coef": 0, "reward_coef": 0, "advantage_coef": 0, "n_steps": 1}
+    model = BonusDQN("MlpPolicy", line, gamma=0.5, double_q=double_q, **{"bonus": Table} | off | settings)
+    steps = [(0, 1.0, None), (1, 6.0, None), (0, 8.0, "terminated"), (0, 99.0, None)]
+    assert first_target(model, steps, q=(2.0, 4.0)) == pytest.approx(expected)
+
+
+def test_each_member_sees_its_own_noise_on_every_step_of_a_window(small, line):
+    model = small("ensemble-rlsvi", line, gamma=0.5, n_steps=2, reward_noise=1.0)
+    wanted = first_target(model, [(0, 1.0, None), (0, 2.0, "terminated")])
+    noise = model.replay_buffer.noise[:2, 0]
+    assert wanted == pytest.approx(2 + noise[0] + 0.5 * noise[1], abs=1e-5)
+    assert len(set(wanted.tolist())) == 3
+
+
+def test_acting_adds_the_bonus_and_takes_off_repeats(line):
+    model = BonusDQN("MlpPolicy", line, Table, action_coef=0.5, loop_penalty=0.25)
+    set_q(model, (9.0, 1.0))
+    batch = model._batch(model.replay_buffer.codec.encode(np.float32([[1]])))
+    assert model._action_scores(batch).tolist() == [[10, 11]]
+    assert model.predict(np.float32([1]), deterministic=True)[0] == 0
+    for _ in range(2):
+        model._episode_counts[0].add(batch.keys[0], 1)
+    assert model._action_scores(batch).tolist() == [[10, 10.5]]
+    model._start_episodes(np.array([0]))
+    assert model._action_scores(batch).tolist() == [[10, 11]]
