@@ -1,7 +1,7 @@
 """Layers and normalisers, in plain torch."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,6 +66,11 @@ class InputScaler(nn.Module):
 
     def forward(self, inputs: th.Tensor) -> th.Tensor:
         return (inputs - self.centre) * self.scale
+
+    def for_rows(self) -> Callable[[np.ndarray], np.ndarray]:
+        """``forward`` for flattened inputs in NumPy."""
+        centre, scale = self.centre.numpy().ravel(), self.scale.numpy().ravel()
+        return lambda rows: (rows - centre) * scale
 
 
 class DictScaler(nn.Module):

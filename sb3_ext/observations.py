@@ -8,11 +8,11 @@ from typing import Any, Self
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import preprocess_obs
+from stable_baselines3.common.preprocessing import is_image_space, preprocess_obs
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext.networks import to_device
+from sb3_ext.networks import flatten_inputs, to_device
 
 WORD = np.dtype("<u4")
 # A short observation gains little from the sparse form, and the dense one decodes faster.
@@ -30,6 +30,8 @@ class ObservationCodec:
 
     def __init__(self, space: spaces.Space) -> None:
         self.space = space
+        self.is_dict = isinstance(space, spaces.Dict)
+        self.is_numbers = isinstance(space, spaces.Box | spaces.MultiBinary) and not is_image_space(space)
         parts = space.spaces if isinstance(space, spaces.Dict) else {None: space}
         self._names: list[Any] = list(parts)
         fields = [("", part.dtype, part.shape) for part in parts.values()]
@@ -102,13 +104,22 @@ class ObservationBatch:
     def inputs(self) -> Any:
         """What networks take: float tensors, with categories one-hot and images in [0, 1]."""
         if self._inputs is None:
-            arrays = self.codec.decode(self.keys)
-            if self.normaliser is not None:
-                arrays = self.normaliser.normalize_obs(arrays)
-            is_dict = isinstance(arrays, dict)
-            tensors = obs_as_tensor(arrays, self.device) if is_dict else to_device(arrays, self.device)
+            arrays = self._decoded()
+            convert: Any = obs_as_tensor if self.codec.is_dict else to_device
+            tensors = convert(arrays, self.device)
             self._inputs = preprocess_obs(tensors, self.codec.space, self.normalize_images)
         return self._inputs
+
+    @property
+    def rows(self) -> np.ndarray:
+        """The same inputs in NumPy, each flattened to one row."""
+        if self.codec.is_numbers:
+            return self._decoded().reshape(len(self.keys), -1).astype(np.float32, copy=False)
+        return flatten_inputs(self.inputs).cpu().numpy()
+
+    def _decoded(self) -> Any:
+        arrays = self.codec.decode(self.keys)
+        return arrays if self.normaliser is None else self.normaliser.normalize_obs(arrays)
 
     def with_keys(self, keys: list[bytes]) -> Self:
         """Other observations from the same source."""
@@ -119,7 +130,7 @@ class ObservationBatch:
         return self if self.normaliser is None else replace(self, normaliser=None)
 
 
-def merge_duplicates(keys: list[bytes]) -> tuple[list[bytes], np.ndarray]:
+def merge_duplicates(keys: list[Any]) -> tuple[list[Any], np.ndarray]:
     """The distinct keys in the order of their first use, and each given key's place among them."""
     distinct = list(dict.fromkeys(keys))
     places = dict(zip(distinct, range(len(distinct)), strict=True))
@@ -129,30 +140,30 @@ def merge_duplicates(keys: list[bytes]) -> tuple[list[bytes], np.ndarray]:
 class RowCache:
     """Remembers a fixed function's row for each distinct observation. It starts afresh when full."""
 
-    def __init__(self, compute: Callable[[ObservationBatch], th.Tensor], max_bytes: int = 2**27) -> None:
+    def __init__(self, compute: Callable[[ObservationBatch], np.ndarray], max_bytes: int = 2**27) -> None:
         self._compute = compute
         self._max_bytes = max_bytes
         self._clear()
 
-    def __call__(self, batch: ObservationBatch) -> th.Tensor:
+    def __call__(self, batch: ObservationBatch) -> np.ndarray:
         if self._bytes > self._max_bytes:
             self._clear()
         if missing := list(filterfalse(self._places.__contains__, batch.keys)):
             self._add(batch.with_keys(list(dict.fromkeys(missing))))
         rows = np.fromiter(map(self._places.__getitem__, batch.keys), np.int64, len(batch))
-        return self._table.index_select(0, to_device(rows, batch.device))
+        return self._table.take(rows, 0)
 
     def _clear(self) -> None:
         self._places: dict[bytes, int] = {}
-        self._table = th.empty(0)
+        self._table = np.empty(0)
         self._bytes = 0
 
     def _add(self, batch: ObservationBatch) -> None:
         rows = self._compute(batch)
         start, end = len(self._places), len(self._places) + len(batch)
         if end > len(self._table):
-            spare = rows.new_empty((end, *rows.shape[1:]))
-            self._table = th.cat([self._table, spare]) if start else spare
+            spare = np.empty((end, *rows.shape[1:]), rows.dtype)
+            self._table = np.concatenate([self._table, spare]) if start else spare
         self._table[start:end] = rows
         self._places.update(zip(batch.keys, range(start, end), strict=True))
         self._bytes += rows.nbytes + sum(len(key) + KEY_OVERHEAD for key in batch.keys)

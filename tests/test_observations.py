@@ -47,14 +47,14 @@ def numbers(*values):
 
 def test_the_cache_computes_each_row_once():
     computed = []
-    cache = RowCache(lambda batch: computed.extend(batch.inputs[:, 0].tolist()) or 2 * batch.inputs)
+    cache = RowCache(lambda batch: computed.extend(batch.inputs[:, 0].tolist()) or 2 * batch.rows)
     assert cache(numbers(1, 2, 1))[:, 0].tolist() == [2, 4, 2]
     assert cache(numbers(5, 2, 4, 3, 1))[:, 0].tolist() == [10, 4, 8, 6, 2]
     assert computed == [1, 2, 5, 4, 3]
 
 
 def test_the_cache_stays_bounded_when_nothing_repeats():
-    cache = RowCache(lambda batch: 2 * batch.inputs, max_bytes=2000)
+    cache = RowCache(lambda batch: 2 * batch.rows, max_bytes=2000)
     for value in range(300):
         assert cache(numbers(value, 0))[:, 0].tolist() == [2 * value, 0]
     assert len(cache._table) < 40

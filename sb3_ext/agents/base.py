@@ -5,6 +5,7 @@ import io
 import math
 import pickle
 import warnings
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -17,6 +18,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.save_util import load_from_pkl
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import LinearSchedule
+from threadpoolctl import ThreadpoolController
 
 from gym_hardexplore.checks import (
     argument_names,
@@ -147,7 +149,7 @@ class BaseDQN(DQN):
         if _init_setup_model:
             self._setup_model()
 
-    def learn(  # type: ignore[override]
+    def learn(
         self,
         total_timesteps: int = 100_000,
         callback: MaybeCallback = None,
@@ -158,7 +160,9 @@ class BaseDQN(DQN):
     ) -> Self:
         steps = math.ceil(check_number("total_timesteps", total_timesteps, 0))
         name = tb_log_name or type(self).__name__
-        return super().learn(steps, callback, log_interval, name, reset_num_timesteps, progress_bar)
+        # The fast paths are in NumPy, which torch.set_num_threads would not otherwise reach.
+        with _blas().limit(limits=th.get_num_threads()):
+            return super().learn(steps, callback, log_interval, name, reset_num_timesteps, progress_bar)
 
     def settings(self) -> dict[str, Any]:
         """Every constructor argument that shapes learning, resolved, in a form that JSON can hold."""
@@ -308,6 +312,11 @@ class BaseDQN(DQN):
         }
         if misplaced := owned & {*self.policy_kwargs, *self.replay_buffer_kwargs}:
             raise ValueError(f"give {min(misplaced)} to the agent itself, not to its policy or buffer")
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
 
 
 def _check_action_space(agent: str, space: spaces.Space) -> None:

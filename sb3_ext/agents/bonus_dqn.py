@@ -4,7 +4,7 @@ import inspect
 from typing import Any
 
 import numpy as np
-import torch as th
+from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.type_aliases import GymEnv
 from torch import nn
 
@@ -93,7 +93,10 @@ class BonusDQN(DQNCore):
             raise ValueError(
                 f"bonus must be a name, None, or a subclass (not an instance) of Bonus, got {kind!r}"
             )
-        network = nn.Sequential(self.q_net.scaler, self.q_net.features_extractor, self.q_net.q_net)
+        extractor = self.q_net.features_extractor
+        if type(extractor) is FlattenExtractor:
+            extractor = extractor.flatten  # a bonus can recognise torch's own layer
+        network = nn.Sequential(self.q_net.scaler, extractor, *self.q_net.q_net)
         example = self._batch([bytes(self.replay_buffer.codec.dense_bytes)]).unnormalised().inputs
         bonus = kind.for_agent(
             self.observation_space, self.action_space, network, example, **self.bonus_kwargs
@@ -115,32 +118,31 @@ class BonusDQN(DQNCore):
         if check_flag("thompson", self.thompson) and not (isinstance(bonus, ApproxRND) and bonus.k):
             raise ValueError('thompson=True needs bonus="approx_rnd", with a finite k')
 
-    @th.no_grad()
-    def _bonus_of(self, observations: ObservationBatch) -> th.Tensor:
+    def _bonus_of(self, observations: ObservationBatch) -> np.ndarray:
         values = self.bonus.evaluate(observations)
         expected = (len(observations), 1 if self.bonus.state_only else int(self.action_space.n))
         if values.shape != expected:
             raise ValueError(
                 f"{type(self.bonus).__name__} must return shape {expected}, got {tuple(values.shape)}"
             )
-        return values.float()
+        return values
 
     def _action_scores(self, observations: ObservationBatch) -> np.ndarray:
         scores = super()._action_scores(observations)
         if self.action_coef and self.thompson:
-            errors = self.bonus.evaluate_errors(observations).cpu().numpy()
+            errors = self.bonus.evaluate_errors(observations)
             scores += self.action_coef * errors[np.arange(len(errors)), :, self._error_rows]
         elif self.action_coef:
-            scores += self.action_coef * self._bonus_of(observations).cpu().numpy()
+            scores += self.action_coef * self._bonus_of(observations)
         if self.loop_penalty:
             for row, counts, key in zip(scores, self._episode_counts, observations.keys, strict=True):
                 row -= self.loop_penalty * counts[key]
         return scores
 
-    def _bootstrap_optimism(self, observations: ObservationBatch) -> th.Tensor | None:
+    def _bootstrap_optimism(self, observations: ObservationBatch) -> np.ndarray | None:
         return self.bootstrap_coef * self._bonus_of(observations) if self.bootstrap_coef else None
 
-    def _returns(self, windows: Windows) -> th.Tensor:
+    def _returns(self, windows: Windows) -> np.ndarray:
         returns = super()._returns(windows)
         if not self.reward_coef:
             return returns
@@ -148,9 +150,9 @@ class BonusDQN(DQNCore):
         buffer, indices = self.replay_buffer, windows.indices.ravel()
         state_only = self.bonus.state_only
         observations, rows = self._distinct((buffer.next_keys if state_only else buffer.keys).take(indices))
-        columns = 0 if state_only else self._tensor(buffer.actions.take(indices))
-        bonuses = self._bonus_of(observations)[self._tensor(rows), columns].view(windows.indices.shape)
-        return returns + self.reward_coef * (bonuses * self._tensor(windows.weights)).sum(1, keepdim=True)
+        columns = 0 if state_only else buffer.actions.take(indices)
+        bonuses = self._bonus_of(observations)[rows, columns].reshape(windows.indices.shape)
+        return returns + self.reward_coef * (bonuses * windows.weights).sum(1, keepdims=True)
 
     def _start_learning(self, observations: ObservationBatch, indices: np.ndarray) -> None:
         if self.bonus is not None:
@@ -172,7 +174,7 @@ class BonusDQN(DQNCore):
             indices = np.concatenate([indices, buffer.draw(self.bonus.n_replayed)])
         self.bonus.learn(
             self._batch(buffer.keys.take(indices).tolist()),
-            self._tensor(buffer.actions.take(indices)),
+            buffer.actions.take(indices),
             self._batch(buffer.next_keys.take(indices).tolist()),
         )
 

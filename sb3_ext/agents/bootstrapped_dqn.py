@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import torch as th
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from torch import nn
 
@@ -15,7 +14,7 @@ from sb3_ext.observations import ObservationBatch
 
 MAX_MEMBERS = 1000
 NET_ARCH = [50, 50]
-# Without momentum, Adam can skip the weights of inputs that are zero (see LazyAdam).
+# Without momentum, Adam can skip the weights of inputs that are zero (see FlatAdam).
 ADAM_BETAS = (0.0, 0.999)
 
 
@@ -76,7 +75,7 @@ class BootstrappedDQN(DQNCore):
     def dump_logs(self) -> None:
         if self.warmed_up:
             values = self.learner.values(self.learner.prepare(self._recent_observations()))
-            self.logger.record("exploration/q_spread", values.std(1, correction=0).mean().item())
+            self.logger.record("exploration/q_spread", values.std(1).mean().item())
         super().dump_logs()
 
     def _check_settings(self) -> None:
@@ -104,18 +103,18 @@ class BootstrappedDQN(DQNCore):
         self.active_members = self._rng.integers(self.n_members, size=self.n_envs)
 
     def _action_scores(self, observations: ObservationBatch) -> np.ndarray:
-        values = self.learner.values(self.learner.prepare(observations)).cpu().numpy()
+        values = self.learner.values(self.learner.prepare(observations))
         return values[np.arange(len(values)), self.active_members]
 
     def _start_episodes(self, envs: np.ndarray) -> None:
         self.active_members[envs] = self._rng.integers(self.n_members, size=len(envs))
 
-    def _returns(self, windows: Windows) -> th.Tensor:
+    def _returns(self, windows: Windows) -> np.ndarray:
         returns, noise = super()._returns(windows), self.replay_buffer.noise
         if noise is None:
             return returns
         by_step = noise.reshape(-1, self.n_members)[windows.indices]
-        return returns + self._tensor(np.einsum("bnk,bn->bk", by_step, windows.weights))
+        return returns + np.einsum("bnk,bn->bk", by_step, windows.weights)
 
     def _anchors(self) -> tuple[Any, float]:
         return self.initial_weights, self.prior_l2

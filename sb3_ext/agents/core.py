@@ -15,7 +15,6 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ext.agents import targets
 from sb3_ext.agents.base import BaseDQN
 from sb3_ext.buffers import Windows
-from sb3_ext.networks import to_device
 from sb3_ext.observations import ObservationBatch, merge_duplicates
 
 # Scalers are fitted on at most this many observations of the warm-up.
@@ -26,10 +25,10 @@ LOGGED_STEPS = 64
 class Passes(NamedTuple):
     """What the networks say about one batch."""
 
-    values: th.Tensor  # online Q of the distinct observations: (rows, members, actions)
+    values: np.ndarray  # online Q of the distinct observations: (rows, members, actions)
     rows: np.ndarray  # each transition's row in ``values``: (batch,)
     old_values: Any  # the target network's ``values``, if advantage learning needs them
-    next_values: th.Tensor  # V(s'), each member's from its own target network: (batch, members)
+    next_values: np.ndarray  # V(s'), each member's from its own target network: (batch, members)
 
 
 class DQNCore(BaseDQN):
@@ -64,24 +63,21 @@ class DQNCore(BaseDQN):
         first, last = windows.indices[:, 0], windows.indices[:, -1]
         passes = self._joint_passes if self.double_q and learner.prefers_one_pass else self._separate_passes
         values, rows, old_values, next_values = passes(buffer.keys.take(first), buffer.next_keys.take(last))
+        actions, discounts = buffer.actions.take(first), windows.discounts * ~windows.terminated
 
-        n_rows, n_members, n_actions = values.shape
-        pairs = self._tensor(rows * n_actions + buffer.actions.take(first))
-
-        discounts = self._tensor((windows.discounts * ~windows.terminated)[:, None])
-        wanted = targets.td_target(self._returns(windows), discounts, next_values)
+        wanted = targets.td_target(self._returns(windows), discounts[:, None], next_values)
         if self.advantage_coef:
-            wanted.sub_(targets.taken(targets.action_gaps(old_values), pairs), alpha=self.advantage_coef)
-
-        errors = targets.taken(values, pairs).sub_(wanted)
+            wanted -= self.advantage_coef * targets.taken(targets.action_gaps(old_values), rows, actions)
+        errors = targets.taken(values, rows, actions) - wanted
         if buffer.masks is not None:
-            errors *= self._tensor(buffer.masks.reshape(-1, n_members)[first])
+            errors *= buffer.masks.reshape(-1, buffer.n_members)[first]
         loss, slopes = targets.loss_and_slopes(errors, self.loss)
 
         # Transitions that share an observation add their slopes into its one row.
-        by_pair = values.new_zeros(n_rows * n_actions, n_members)
-        by_pair.index_add_(0, pairs, slopes, alpha=1 / len(first))
-        learner.descend(by_pair.view(n_rows, n_actions, n_members).mT, self.max_grad_norm, *self._anchors())
+        _, n_members, n_actions = values.shape
+        places = (rows[:, None] * n_members + np.arange(n_members)) * n_actions + actions[:, None]
+        summed = np.bincount(places.ravel(), slopes.ravel(), values.size).astype(np.float32)
+        learner.descend(summed.reshape(values.shape) / len(first), self.max_grad_norm, *self._anchors())
         return loss
 
     def _separate_passes(self, keys: np.ndarray, next_keys: np.ndarray) -> Passes:
@@ -96,9 +92,7 @@ class DQNCore(BaseDQN):
         observations, rows = self._distinct(keys)
         inputs = learner.prepare(observations)
         old_values = learner.target_values(inputs) if self.advantage_coef else None
-        return Passes(
-            learner.forward(inputs), rows, old_values, next_values.index_select(0, self._tensor(next_rows))
-        )
+        return Passes(learner.forward(inputs), rows, old_values, next_values.take(next_rows, 0))
 
     def _joint_passes(self, keys: np.ndarray, next_keys: np.ndarray) -> Passes:
         """``_separate_passes`` with double Q, running each network once on all the observations."""
@@ -112,7 +106,7 @@ class DQNCore(BaseDQN):
             next_values = targets.next_value(old_values, values)
         else:
             next_values = targets.next_value(old_values[: len(optimism)], values[: len(optimism)], optimism)
-        return Passes(values, rows, old_values, next_values.index_select(0, self._tensor(next_rows)))
+        return Passes(values, rows, old_values, next_values.take(next_rows, 0))
 
     def _sample_action(
         self, learning_starts: int, action_noise: Any = None, n_envs: int = 1
@@ -129,7 +123,7 @@ class DQNCore(BaseDQN):
                 actions[env] = self._rng.integers(n_actions)
         return actions, actions
 
-    def _store_transition(  # type: ignore[override]
+    def _store_transition(
         self,
         replay_buffer: ReplayBuffer,
         buffer_action: np.ndarray,
@@ -154,7 +148,7 @@ class DQNCore(BaseDQN):
 
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, *args: Any, **kwargs: Any
-    ) -> RolloutReturn:  # type: ignore[override]
+    ) -> RolloutReturn:
         rollout = super().collect_rollouts(env, callback, *args, **kwargs)
         if not rollout.continue_training:
             # Stable-Baselines3 drops the step on which a callback stopped it: often the rewarded one.
@@ -169,7 +163,7 @@ class DQNCore(BaseDQN):
             self._episode_num += int(dones.sum())
         return rollout
 
-    def _setup_learn(  # type: ignore[override]
+    def _setup_learn(
         self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any
     ) -> tuple[int, BaseCallback]:
         resets_envs = reset_num_timesteps or self._last_obs is None
@@ -236,20 +230,17 @@ class DQNCore(BaseDQN):
         distinct, rows = merge_duplicates(keys.tolist())
         return self._batch(distinct), rows
 
-    def _tensor(self, array: np.ndarray) -> th.Tensor:
-        return to_device(array, self.device)
-
     # Hooks
 
     def _action_scores(self, observations: ObservationBatch) -> np.ndarray:
         """What each env acts greedily on, shaped (n_envs, actions)."""
-        return self.learner.values(self.learner.prepare(observations)).cpu().numpy()[:, 0]
+        return self.learner.values(self.learner.prepare(observations))[:, 0]
 
-    def _returns(self, windows: Windows) -> th.Tensor:
+    def _returns(self, windows: Windows) -> np.ndarray:
         """Each window's discounted rewards, shaped (batch, 1) or (batch, members)."""
-        return self._tensor(self.replay_buffer.returns(windows, self._vec_normalize_env)[:, None])
+        return self.replay_buffer.returns(windows, self._vec_normalize_env)[:, None]
 
-    def _bootstrap_optimism(self, observations: ObservationBatch) -> th.Tensor | None:
+    def _bootstrap_optimism(self, observations: ObservationBatch) -> np.ndarray | None:
         """What to add to Q inside the target's max."""
         return None
 

@@ -115,9 +115,10 @@ class MlpPolicy(DQNPolicy):
         return FlattenExtractor
 
     def make_q_net(self) -> EnsembleQNetwork:
+        settings: Any = self.net_args
         return EnsembleQNetwork(
-            make_extractor=self.make_features_extractor, n_members=self.n_members, **self.net_args
-        )  # type: ignore[arg-type]
+            make_extractor=self.make_features_extractor, n_members=self.n_members, **settings
+        )
 
     def _build(self, lr_schedule: Schedule) -> None:
         self.q_net, self.q_net_target = self.make_q_net(), self.make_q_net()

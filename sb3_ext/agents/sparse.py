@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
-import torch as th
+
+from sb3_ext.observations import merge_duplicates
 
 MAX_NON_ZEROS = 4
 MIN_INPUTS = 64
@@ -12,27 +13,20 @@ MIN_INPUTS = 64
 class SparseRows(NamedTuple):
     """Inputs as the places and values of their non-zero entries, both (batch, m), padded with zeros."""
 
-    columns: th.Tensor
-    values: th.Tensor
+    columns: np.ndarray
+    values: np.ndarray
 
-    def affine(self, weight: th.Tensor, bias: th.Tensor) -> th.Tensor:
-        """x @ weight + bias, for a weight of shape (inputs, outputs)."""
-        outputs = bias
-        for m in range(self.columns.shape[1]):
-            outputs = th.addcmul(outputs, gather_rows(weight, self.columns[:, m]), self.values[:, m, None])
-        return outputs
+    def __matmul__(self, weight: np.ndarray) -> np.ndarray:
+        """x @ weight, for a weight of shape (inputs, outputs)."""
+        parts = weight[self.columns.T]
+        parts *= self.values.T[:, :, None]
+        return parts[0] if len(parts) == 1 else parts.sum(0)
 
-    def weight_gradient(self, signals: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+    def weight_gradient(self, signals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rows of x' @ signals that can be non-zero: their distinct indices, and their values."""
-        columns = self.columns.flatten()
-        parts = (signals.unsqueeze(1) * self.values.unsqueeze(2)).flatten(0, 1)
-        listed = columns.tolist()
-        if len(set(listed)) == len(listed):
-            return columns, parts
-        rows, places = (th.from_numpy(a).to(parts.device) for a in np.unique(listed, return_inverse=True))
-        return rows, parts.new_zeros(len(rows), parts.shape[1]).index_add_(0, places, parts)
-
-
-def gather_rows(matrix: th.Tensor, rows: th.Tensor) -> th.Tensor:
-    """``matrix[rows]``. ``index_select`` is only fast on memory that lies in order."""
-    return matrix.index_select(0, rows) if matrix.is_contiguous() else matrix.T.index_select(1, rows).T
+        rows, places = merge_duplicates(self.columns.ravel().tolist())
+        if self.columns.shape == (len(rows), 1):
+            return self.columns[:, 0], signals * self.values
+        used = np.zeros((len(signals), len(rows)), np.float32)
+        used[np.arange(len(used))[:, None], places.reshape(self.columns.shape)] = self.values
+        return np.array(rows), used.T @ signals

@@ -1,47 +1,53 @@
-"""Temporal-difference targets and losses, as pure functions of (batch, members, actions) tensors."""
+"""Temporal-difference targets and losses, as pure functions of (batch, members, actions) arrays."""
 
-import torch as th
+import numpy as np
 
 
-def taken(values: th.Tensor, pairs: th.Tensor) -> th.Tensor:
-    """Q(s, a) for ``pairs`` given as row * actions + action. Returns (batch, members)."""
-    return values.mT.flatten(0, 1).index_select(0, pairs)
+def taken(values: np.ndarray, rows: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    """Q(s, a) for each given row and action. Returns (batch, members)."""
+    return values[rows, :, actions]
+
+
+def best(values: np.ndarray) -> np.ndarray:
+    """max_a Q(s, a). Returns (batch, members)."""
+    return values.T.copy().max(0).T  # NumPy is slow to reduce a short last axis
 
 
 def next_value(
-    target_values: th.Tensor, online_values: th.Tensor | None = None, optimism: th.Tensor | None = None
-) -> th.Tensor:
+    target_values: np.ndarray, online_values: np.ndarray | None = None, optimism: np.ndarray | None = None
+) -> np.ndarray:
     """V(s') = max_a (Q_target + optimism)(s', a), for each member. Returns (batch, members).
 
     With ``online_values`` (double Q), the action is the one that maximises Q_online + optimism.
     ``optimism`` is (batch, actions) or (batch, 1): the bonus times its coefficient.
     """
 
-    def optimistic(values: th.Tensor) -> th.Tensor:
-        return values if optimism is None else values + optimism.unsqueeze(1)
+    def optimistic(values: np.ndarray) -> np.ndarray:
+        return values if optimism is None else values + optimism[:, None]
 
     if online_values is None:
-        return optimistic(target_values).amax(2)
-    best = optimistic(online_values).max(2, keepdim=True).indices
-    return optimistic(target_values).gather(2, best).squeeze(2)
+        return best(optimistic(target_values))
+    chosen = optimistic(online_values).argmax(2)
+    starts = np.arange(0, target_values.size, target_values.shape[2]).reshape(chosen.shape)
+    return optimistic(target_values).take(starts + chosen)
 
 
-def td_target(returns: th.Tensor, discounts: th.Tensor, next_values: th.Tensor) -> th.Tensor:
+def td_target(returns: np.ndarray, discounts: np.ndarray, next_values: np.ndarray) -> np.ndarray:
     """y = R + discount V(s'). The discount, shaped (batch, 1), is gamma^n, or 0 after a real ending."""
-    return th.addcmul(returns, discounts, next_values)
+    return returns + discounts * next_values
 
 
-def action_gaps(values: th.Tensor) -> th.Tensor:
+def action_gaps(values: np.ndarray) -> np.ndarray:
     """max_b Q(s, b) - Q(s, a). Advantage learning takes a share of it off the target."""
-    return values.amax(2, keepdim=True) - values
+    return best(values)[:, :, None] - values
 
 
-def loss_and_slopes(errors: th.Tensor, kind: str) -> tuple[float, th.Tensor]:
+def loss_and_slopes(errors: np.ndarray, kind: str) -> tuple[float, np.ndarray]:
     """The mean loss of the errors Q - y, and each one's derivative.
 
     ``"mse"`` is e^2. ``"huber"`` is e^2 / 2 up to |e| = 1, and |e| - 1/2 from there.
     """
     if kind == "mse":
-        return errors.square().mean().item(), 2 * errors
-    slopes = errors.clamp(-1, 1)
-    return errors.sub(slopes, alpha=0.5).mul_(slopes).sum().item() / errors.numel(), slopes
+        return float(np.vdot(errors, errors)) / errors.size, 2 * errors
+    slopes = np.minimum(np.maximum(errors, -1), 1)
+    return float(np.vdot(errors - slopes / 2, slopes)) / errors.size, slopes

@@ -1,7 +1,9 @@
 """Approximate RND (Chen 2021): RND with a linear predictor on the Q-network's gradient features."""
 
+from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 from torch import nn
@@ -10,9 +12,10 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from gym_hardexplore.checks import check_choice, check_flag, check_integer, check_number, check_positive
 from sb3_ext.bonuses.base import Bonus, KeyedBatch, Waiting
 from sb3_ext.bonuses.gradients import Features, GradientFeatures
+from sb3_ext.bonuses.mlp_gradients import MlpGradients
 from sb3_ext.bonuses.pair_table import PairTable
 from sb3_ext.bonuses.predictors import Predictor, ProjectionPredictor, RidgePredictor, SGDPredictor
-from sb3_ext.networks import Inputs, RunningMoments
+from sb3_ext.networks import CPU, Inputs, RunningMoments, to_device
 
 # The gap holds k floats for each parameter of the network: 2 GB at most.
 MAX_GAP_FLOATS = 500_000_000
@@ -36,7 +39,7 @@ class ApproxRND(Bonus):
     :param n_replayed: replayed pairs in each update of the projection predictor
     :param learning_rate: of the sgd predictor
     :param update_every: the sgd predictor takes one step on each run of this many new pairs
-    :param cache: keep a table of repeating states, where that is exact (see ``PairTable``)
+    :param cache: use the fast paths where they are exact (see ``PairTable`` and ``MlpGradients``)
     """
 
     n_updates: th.Tensor
@@ -91,7 +94,8 @@ class ApproxRND(Bonus):
         self.register_buffer("n_updates", th.tensor(0))
 
         is_fixed_map = predictor == "projection" and features == "frozen" and measure == "rms"
-        self._may_cache = check_flag("cache", cache) and is_fixed_map
+        self._has_fast_paths = check_flag("cache", cache) and is_fixed_map and not target_noise
+        self._table_is_spent = False
         self._table: PairTable | None = None
 
     @classmethod
@@ -108,6 +112,7 @@ class ApproxRND(Bonus):
     def start(self, observations: Inputs) -> None:
         self._close_table()
         self.gradients.refresh()  # the network is still untrained, but now knows its inputs' scale
+        vars(self).pop("_mlp", None)
 
     def forward(self, observations: Inputs) -> th.Tensor:
         if self.k is None:
@@ -133,22 +138,40 @@ class ApproxRND(Bonus):
             if self.n_updates % self.refresh_every == 0:
                 self.gradients.refresh()
 
-    def evaluate(self, batch: KeyedBatch) -> th.Tensor:
-        if self.k is None:
-            return self(batch.inputs)
-        return self._score(self.evaluate_errors(batch).square_().mean(2))
+    def evaluate(self, batch: KeyedBatch) -> np.ndarray:
+        if not self._is_fast(batch):
+            return super().evaluate(batch)
+        errors = self.evaluate_errors(batch)
+        return np.sqrt(np.einsum("bak,bak->ba", errors, errors) / errors.shape[2])
 
-    def evaluate_errors(self, batch: KeyedBatch) -> th.Tensor:
+    def evaluate_errors(self, batch: KeyedBatch) -> np.ndarray:
         """``errors``, as agents call it."""
         places = self._find(batch)
-        return self.errors(batch.inputs) if self._table is None else self._table.errors(places)
+        if self._table is not None:
+            return self._table.errors(places)
+        if self._is_fast(batch) and self._mlp:
+            return self.predictor.errors(self._array_features(batch))
+        return self.errors(batch.inputs).cpu().numpy()
 
-    def learn(self, batch: KeyedBatch, actions: th.Tensor, next_batch: KeyedBatch) -> None:
+    def learn(self, batch: KeyedBatch, actions: np.ndarray, next_batch: KeyedBatch) -> None:
         places = self._find(batch)
-        if self._table is None:
-            self.update(batch.inputs, actions, batch.inputs)  # the next observations are not used
-        else:
+        if self._table is not None:
             self._table.update(places, actions)
+        elif self._is_fast(batch) and self._mlp:
+            self.predictor.update(self._array_features(batch, actions))
+        else:
+            self.update(batch.inputs, to_device(actions, batch.device), batch.inputs)  # the next are not used
+
+    def _is_fast(self, batch: KeyedBatch) -> bool:
+        return self._has_fast_paths and batch.device == CPU
+
+    @cached_property
+    def _mlp(self) -> MlpGradients | None:
+        return MlpGradients.of(self.gradients.network)
+
+    def _array_features(self, batch: KeyedBatch, actions: np.ndarray | None = None) -> Features:
+        features = self._mlp(batch.rows, actions) if self._mlp else self.gradients(batch.inputs).numpy()
+        return features.unit_length() if self.unit_length else features
 
     def _features(self, observations: Inputs, actions: th.Tensor | None = None) -> Features:
         if self.features == "live":
@@ -159,7 +182,7 @@ class ApproxRND(Bonus):
     def _fit(self, observations: Inputs, actions: th.Tensor) -> None:
         features = self._features(observations, actions)
         if self.error_moments is not None:
-            self.error_moments.update(self.predictor(features).square().mean(2).flatten())
+            self.error_moments.update(self.predictor.errors(features).square().mean(2).flatten())
         self.predictor.update(features)
 
     def _score(self, squared_error: th.Tensor) -> th.Tensor:
@@ -170,21 +193,21 @@ class ApproxRND(Bonus):
 
     def _find(self, batch: KeyedBatch) -> Any:
         """The batch's places in the table. A table that fills up is given up for good."""
-        if self._table is None and self._may_cache and batch.cacheable:
+        if self._table is None and not self._table_is_spent and self._is_fast(batch) and batch.cacheable:
             assert isinstance(self.predictor, ProjectionPredictor)
             sizes = self.gradients.n_actions, self.gradients.floats_per_row
-            self._table = PairTable(self._features, self.predictor, *sizes)
+            self._table = PairTable(self._array_features, self.predictor, *sizes)
         if self._table is None:
             return None
         places = self._table.find(batch) if batch.cacheable else None
         if places is None:
-            self._may_cache = False
+            self._table_is_spent = True
             self._close_table()
         return places
 
     def _close_table(self) -> None:
         if self._table is not None:
-            self._table.add_pending(self.predictor.gap)
+            self._table.add_pending(self.predictor.gap.numpy())
             self._table = None
 
     def _true_gap(self) -> th.Tensor:
@@ -192,7 +215,7 @@ class ApproxRND(Bonus):
         if self._table is None:
             return self.predictor.gap
         gap = self.predictor.gap.clone()
-        self._table.add_pending(gap)
+        self._table.add_pending(gap.numpy())
         return gap
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
@@ -202,4 +225,5 @@ class ApproxRND(Bonus):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._table = None
+        vars(self).pop("_mlp", None)
         super()._load_from_state_dict(*args, **kwargs)

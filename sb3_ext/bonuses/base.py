@@ -2,20 +2,25 @@
 
 from typing import Any, Protocol, Self
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 from torch import nn
 
-from sb3_ext.networks import Inputs
+from sb3_ext.networks import Inputs, to_device
 
 
 class KeyedBatch(Protocol):
     """Observations as an agent holds them: a key for each, and their values on demand."""
 
     keys: list[bytes]
+    device: th.device
 
     @property
     def inputs(self) -> Inputs: ...
+
+    @property
+    def rows(self) -> np.ndarray: ...
 
     @property
     def cacheable(self) -> bool: ...
@@ -85,13 +90,14 @@ class Bonus(SavesOptimisers):
         """Build the bonus. Override this to use the agent's Q-``network``, or an ``example`` batch of one."""
         return cls(observation_space, action_space, **kwargs)
 
-    def evaluate(self, batch: KeyedBatch) -> th.Tensor:
+    @th.no_grad()
+    def evaluate(self, batch: KeyedBatch) -> np.ndarray:
         """``forward`` as agents call it. Override it to make use of the observations' keys."""
-        return self(batch.inputs)
+        return self(batch.inputs).float().cpu().numpy()
 
-    def learn(self, batch: KeyedBatch, actions: th.Tensor, next_batch: KeyedBatch) -> None:
+    def learn(self, batch: KeyedBatch, actions: np.ndarray, next_batch: KeyedBatch) -> None:
         """``update`` as agents call it. Override it to make use of the observations' keys."""
-        self.update(batch.inputs, actions, next_batch.inputs)
+        self.update(batch.inputs, to_device(actions, batch.device), next_batch.inputs)
 
 
 class Waiting(nn.Module):

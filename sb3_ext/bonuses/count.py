@@ -38,23 +38,29 @@ class CountBonus(Bonus):
 
     def forward(self, observations: Inputs) -> th.Tensor:
         rows = flatten_inputs(observations)
-        counts = np.array([self._counts.get(state, self._unseen) for state in _digests(rows)], np.float32)
-        return th.from_numpy((1 + counts) ** -self.power).to(rows.device)
+        return th.from_numpy(self._values(rows.cpu().numpy())).to(rows.device)
 
     def update(self, observations: Inputs, actions: th.Tensor, next_observations: Inputs) -> None:
-        states = _digests(flatten_inputs(next_observations if self.state_only else observations))
-        for state, action in zip(states, actions.tolist(), strict=True):
+        rows = flatten_inputs(next_observations if self.state_only else observations)
+        self._count(rows.cpu().numpy(), actions.tolist())
+
+    # VecNormalize's statistics drift, so a normalised observation would never repeat.
+    def evaluate(self, batch: KeyedBatch) -> np.ndarray:
+        return self._values(batch.unnormalised().rows)
+
+    def learn(self, batch: KeyedBatch, actions: np.ndarray, next_batch: KeyedBatch) -> None:
+        self._count((next_batch if self.state_only else batch).unnormalised().rows, actions.tolist())
+
+    def _values(self, rows: np.ndarray) -> np.ndarray:
+        counts = np.array([self._counts.get(state, self._unseen) for state in _digests(rows)], np.float32)
+        return (1 + counts) ** -self.power
+
+    def _count(self, rows: np.ndarray, actions: list[int]) -> None:
+        for state, action in zip(_digests(rows), actions, strict=True):
             self._counts.setdefault(state, self._unseen.copy())[0 if self.state_only else action] += 1
             self._counts.move_to_end(state)
             if len(self._counts) > self.max_states:
                 self._counts.popitem(last=False)
-
-    # VecNormalize's statistics drift, so a normalised observation would never repeat.
-    def evaluate(self, batch: KeyedBatch) -> th.Tensor:
-        return super().evaluate(batch.unnormalised())
-
-    def learn(self, batch: KeyedBatch, actions: th.Tensor, next_batch: KeyedBatch) -> None:
-        super().learn(batch.unnormalised(), actions, next_batch.unnormalised())
 
     def get_extra_state(self) -> dict[str, Any]:
         return {"states": th.tensor(list(self._counts)), "counts": th.tensor(list(self._counts.values()))}
@@ -63,7 +69,7 @@ class CountBonus(Bonus):
         self._counts = OrderedDict(zip(state["states"].tolist(), state["counts"].tolist(), strict=True))
 
 
-def _digests(rows: th.Tensor) -> list[int]:
+def _digests(rows: np.ndarray) -> list[int]:
     """64 bits for each row: the same in every process, and small however large the observation is."""
-    arrays = rows.contiguous().cpu().numpy()
+    arrays = np.ascontiguousarray(rows)
     return [int.from_bytes(hashlib.sha256(row).digest()[:8], signed=True) for row in arrays]

@@ -16,6 +16,9 @@ from sb3_ext.networks import Inputs
 # A batch is worked through in pieces whose features and temporaries hold about this many floats.
 MAX_CHUNK_FLOATS = 2**24
 
+Array = Any
+"""A torch tensor or a NumPy array. ``Features`` uses only what they have in common."""
+
 
 class Block(NamedTuple):
     """One layer's part of phi: the outer product of ``inputs[b]`` and ``signals[b, a]``.
@@ -24,8 +27,8 @@ class Block(NamedTuple):
     A gradient with no such form is held whole in ``signals``, beside an input of 1.
     """
 
-    inputs: th.Tensor  # (batch, I)
-    signals: th.Tensor  # (batch, actions, O)
+    inputs: Array  # (batch, I)
+    signals: Array  # (batch, actions, O)
 
 
 class Features(NamedTuple):
@@ -37,34 +40,43 @@ class Features(NamedTuple):
         """phi itself. Each method below is a product with it."""
         return th.cat([(x[:, None, :, None] * s[:, :, None, :]).flatten(2) for x, s in self.blocks], dim=2)
 
-    def times(self, matrix: th.Tensor) -> th.Tensor:
+    def times(self, matrix: Array) -> Array:
         """phi @ matrix, from (P, k) to (batch, actions, k)."""
-        parts = [s @ (x @ rows).view(len(x), s.shape[2], -1) for (x, s), rows in self._split(matrix)]
+        parts = [s @ (x @ rows).reshape(len(x), s.shape[2], -1) for (x, s), rows in self._split(matrix)]
         return sum(parts[1:], parts[0])
 
-    def add_to(self, matrix: th.Tensor, weights: th.Tensor) -> None:
+    def add_to(self, matrix: Array, weights: Array) -> None:
         """matrix += phi' weights, in place, for weights of shape (batch, actions, k)."""
         for (x, s), rows in self._split(matrix):
-            rows.addmm_(x.T, (s.transpose(1, 2) @ weights).flatten(1))
+            # NumPy is slow to multiply matrices whose inner size is 1.
+            outer = s.swapaxes(1, 2) * weights if s.shape[1] == 1 else s.swapaxes(1, 2) @ weights
+            rows += x.T @ outer.reshape(len(x), -1)
 
-    def gram(self, other: "Features") -> th.Tensor:
+    def gram(self, other: "Features") -> Array:
         """phi other', shaped (batch * actions, other's batch * actions)."""
         parts = []
         for (x, s), (y, t) in zip(self.blocks, other.blocks, strict=True):
-            signals = (s.flatten(0, 1) @ t.flatten(0, 1).T).view(*s.shape[:2], *t.shape[:2])
-            parts.append(signals * (x @ y.T)[:, None, :, None])
-        return sum(parts[1:], parts[0]).flatten(2).flatten(0, 1)
+            signals = s.reshape(-1, s.shape[2]) @ t.reshape(-1, t.shape[2]).T
+            inputs = (x @ y.T)[:, None, :, None]
+            parts.append((signals.reshape(*s.shape[:2], *t.shape[:2]) * inputs).reshape(signals.shape))
+        return sum(parts[1:], parts[0])
 
     def unit_length(self) -> "Features":
         """phi / |phi|."""
-        parts = [x.square().sum(1, keepdim=True) * s.square().sum(2) for x, s in self.blocks]
-        factor = sum(parts[1:], parts[0]).clamp_(min=1e-20).rsqrt_().unsqueeze(2)
+        squares: Array = sum(((x * x).sum(1)[:, None] * (s * s).sum(2) for x, s in self.blocks), start=1e-20)
+        factor = (squares**-0.5)[:, :, None]
         return Features([Block(x, s * factor) for x, s in self.blocks])
 
-    def _split(self, matrix: th.Tensor) -> Iterator[tuple[Block, th.Tensor]]:
-        sizes = [x.shape[1] * s.shape[2] for x, s in self.blocks]
-        for block, rows in zip(self.blocks, matrix.split(sizes), strict=True):
-            yield block, rows.view(block.inputs.shape[1], -1)
+    def numpy(self) -> "Features":
+        return Features([Block(x.numpy(), s.numpy()) for x, s in self.blocks])
+
+    def _split(self, matrix: Array) -> Iterator[tuple[Block, Array]]:
+        start = 0
+        for block in self.blocks:
+            n_inputs = block.inputs.shape[1]
+            end = start + n_inputs * block.signals.shape[2]
+            yield block, matrix[start:end].reshape(n_inputs, -1)
+            start = end
 
 
 def autodiff_gradients(network: nn.Module, names: list[str], inputs: Inputs) -> th.Tensor:

@@ -4,12 +4,10 @@ from collections.abc import Callable
 from itertools import filterfalse
 
 import numpy as np
-import torch as th
 
 from sb3_ext.bonuses.base import KeyedBatch
 from sb3_ext.bonuses.gradients import Block, Features
 from sb3_ext.bonuses.predictors import ProjectionPredictor
-from sb3_ext.networks import Inputs, to_device
 
 MAX_PAIRS = 4096  # a Gram matrix of 64 MB
 MAX_FEATURE_FLOATS = 2**25
@@ -26,7 +24,7 @@ class PairTable:
 
     def __init__(
         self,
-        features_of: Callable[[Inputs], Features],
+        features_of: Callable[[KeyedBatch], Features],
         predictor: ProjectionPredictor,
         n_actions: int,
         floats_per_state: int,
@@ -37,49 +35,52 @@ class PairTable:
         self._capacity = min(MAX_PAIRS // n_actions, MAX_FEATURE_FLOATS // floats_per_state)
         self._places: dict[bytes, int] = {}
         self._blocks: list[Block] = []
-        pairs, gap = self._capacity * n_actions, predictor.gap
-        self._gram = gap.new_empty(pairs, pairs)
-        self._errors = gap.new_zeros(self._capacity, n_actions, gap.shape[1])
-        self._weights = th.zeros_like(self._errors)
+        pairs = self._capacity * n_actions
+        # Rows a power of two apart would fight over the same cache lines.
+        self._gram = np.empty((pairs, pairs + 16), np.float32)
+        self._errors = np.zeros((pairs, predictor.gap.shape[1]), np.float32)
+        self._weights = np.zeros_like(self._errors)
         self._updates = 0
 
-    def find(self, batch: KeyedBatch) -> th.Tensor | None:
+    def find(self, batch: KeyedBatch) -> np.ndarray | None:
         """Each observation's place in the table, or None if there is no room for the new ones."""
         places = self._places
         if missing := list(dict.fromkeys(filterfalse(places.__contains__, batch.keys))):
             if len(places) + len(missing) > self._capacity:
                 return None
             self._add(batch.with_keys(missing))
-        return to_device(np.array(list(map(places.__getitem__, batch.keys))), self._gram.device)
+        return np.fromiter(map(places.__getitem__, batch.keys), np.intp, len(batch.keys))
 
-    def errors(self, places: th.Tensor) -> th.Tensor:
+    def errors(self, places: np.ndarray) -> np.ndarray:
         """The signed errors, shaped (batch, actions, k)."""
-        return self._errors.index_select(0, places)
+        return self._errors.reshape(self._capacity, self._n_actions, -1).take(places, 0)
 
-    def update(self, places: th.Tensor, actions: th.Tensor) -> None:
+    def update(self, places: np.ndarray, actions: np.ndarray) -> None:
         """``ProjectionPredictor.update`` on these pairs."""
-        pairs, errors = actions.add(places, alpha=self._n_actions), self._pair_errors
-        rows = self._pair_gram.index_select(0, pairs)
-        weights = self._predictor.solve(rows.index_select(1, pairs), errors.index_select(0, pairs))
-        errors.addmm_(rows.T, weights)
-        self._pair_weights.index_add_(0, pairs, weights)
+        pairs, used = places * self._n_actions + actions, len(self._places) * self._n_actions
+        errors, rows = self._errors[:used], self._gram[pairs, :used]
+        weights = self._predictor.solve(rows.take(pairs, 1), errors.take(pairs, 0))
+        errors += rows.T @ weights
+        # A pair may be given twice; then each copy carries the sum.
+        self._weights[pairs] += (pairs[:, None] == pairs).astype(np.float32) @ weights
         self._updates += 1
         if self._updates % FLUSH_INTERVAL == 0:
-            errors.masked_fill_(errors.abs() < 1e-12, 0)  # before they fade into slow denormals
+            errors[np.abs(errors) < 1e-12] = 0  # before they fade into slow denormals
 
-    def add_pending(self, gap: th.Tensor) -> None:
+    def add_pending(self, gap: np.ndarray) -> None:
         """Add to ``gap``, in place, all the updates made through this table."""
         if count := len(self._places):
-            self._first(count).add_to(gap, self._weights[:count])
+            weights = self._weights[: count * self._n_actions].reshape(count, self._n_actions, -1)
+            self._first(count).add_to(gap, weights)
 
     def _first(self, count: int) -> Features:
         return Features([Block(x[:count], s[:count]) for x, s in self._blocks])
 
     def _add(self, batch: KeyedBatch) -> None:
-        features = self._features_of(batch.inputs)
+        features = self._features_of(batch)
         if not self._blocks:
             self._blocks = [
-                Block(*(part.new_empty(self._capacity, *part.shape[1:]) for part in block))
+                Block(*(np.empty((self._capacity, *part.shape[1:]), np.float32) for part in block))
                 for block in features.blocks
             ]
         start, end = len(self._places), len(self._places) + len(batch.keys)
@@ -91,7 +92,5 @@ class PairTable:
         first, last = start * self._n_actions, end * self._n_actions
         self._gram[first:last, :last] = rows
         self._gram[:last, first:last] = rows.T
-        self._pair_gram = self._gram[:, :last]
-        self._pair_errors, self._pair_weights = (t[:end].flatten(0, 1) for t in (self._errors, self._weights))
-        pending = rows @ self._pair_weights
-        self._errors[start:end] = self._predictor(features) + pending.unflatten(0, (-1, self._n_actions))
+        settled = self._predictor.errors(features).reshape(len(rows), -1)
+        self._errors[first:last] = settled + rows @ self._weights[:last]

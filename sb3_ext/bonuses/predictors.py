@@ -3,11 +3,13 @@
 Only the gap (W - V)' is ever needed, so that is what they hold. W starts at 0, and V ~ N(0, I).
 """
 
+import numpy as np
 import torch as th
+from scipy.linalg import lapack
 from torch import nn
 
 from sb3_ext.bonuses.base import SavesOptimisers
-from sb3_ext.bonuses.gradients import Features
+from sb3_ext.bonuses.gradients import Array, Features
 
 # The ridge predictor's covariance has this many rows and columns at most: 800 MB.
 MAX_RIDGE_FEATURES = 10_000
@@ -21,15 +23,18 @@ class Predictor(SavesOptimisers):
         self.target_noise = target_noise
         self.gap = nn.Parameter(th.randn(n_features, k), requires_grad=False)
 
-    def forward(self, features: Features) -> th.Tensor:
+    def errors(self, features: Features) -> Array:
         """The signed errors (W - V) phi, shaped (batch, actions, k)."""
-        return features.times(self.gap)
+        return features.times(self._gap_for(features))
 
     def update(self, features: Features) -> None:
         """Fit the given pairs, whose action axis has length 1."""
         raise NotImplementedError
 
-    def with_noise(self, errors: th.Tensor) -> th.Tensor:
+    def _gap_for(self, features: Features) -> Array:
+        return self.gap.numpy() if isinstance(features.blocks[0].inputs, np.ndarray) else self.gap
+
+    def with_noise(self, errors: Array) -> Array:
         """The errors against targets V phi + N(0, target_noise^2)."""
         return errors - self.target_noise * th.randn_like(errors) if self.target_noise else errors
 
@@ -73,7 +78,7 @@ class SGDPredictor(Predictor):
         self.optimiser = th.optim.RMSprop([self.gap], lr=learning_rate)
 
     def update(self, features: Features) -> None:
-        errors = self.with_noise(self(features))
+        errors = self.with_noise(self.errors(features))
         self.gap.grad = th.zeros_like(self.gap)
         features.add_to(self.gap.grad, errors * (2 / errors.numel()))
         self.optimiser.step()
@@ -91,10 +96,13 @@ class ProjectionPredictor(Predictor):
         self.ridge = ridge
 
     def update(self, features: Features) -> None:
-        weights = self.solve(features.gram(features), self(features).squeeze(1))
-        features.add_to(self.gap, weights.unsqueeze(1))
+        errors = self.with_noise(self.errors(features)[:, 0])
+        features.add_to(self._gap_for(features), self.solve(features.gram(features), errors)[:, None])
 
-    def solve(self, gram: th.Tensor, errors: th.Tensor) -> th.Tensor:
+    def solve(self, gram: Array, errors: Array) -> Array:
         """How much of each pair's phi to add to the gap, shaped (pairs, k). It overwrites ``gram``."""
+        if isinstance(gram, np.ndarray):
+            gram.flat[:: len(gram) + 1] += self.ridge
+            return -lapack.sgesv(gram, errors)[2]
         gram.diagonal().add_(self.ridge)
-        return th.linalg.solve_ex(gram, self.with_noise(errors)).result.neg_()
+        return th.linalg.solve_ex(gram, errors).result.neg_()

@@ -8,12 +8,12 @@ import torch as th
 from sb3_ext import Bonus, BonusDQN
 from sb3_ext.agents import targets
 
-TARGET = th.tensor([[[1.0, 5.0, 3.0], [7.0, 0.0, 2.0]]])  # one row, two members
-ONLINE = th.tensor([[[9.0, 0.0, 8.5], [0.0, 4.0, 0.0]]])
+TARGET = np.array([[[1.0, 5.0, 3.0], [7.0, 0.0, 2.0]]])  # one row, two members
+ONLINE = np.array([[[9.0, 0.0, 8.5], [0.0, 4.0, 0.0]]])
 
 
 def test_next_value():
-    optimism = th.tensor([[0.0, 0.0, 2.5]])
+    optimism = np.array([[0.0, 0.0, 2.5]])
     assert targets.next_value(TARGET).tolist() == [[5, 7]]
     assert targets.next_value(TARGET, ONLINE).tolist() == [[1, 0]]
     assert targets.next_value(TARGET, None, optimism).tolist() == [[5.5, 7]]
@@ -22,12 +22,12 @@ def test_next_value():
 
 def test_action_gaps_and_taken():
     assert targets.action_gaps(TARGET).tolist() == [[[4, 0, 2], [0, 7, 5]]]
-    assert targets.taken(th.cat([TARGET, ONLINE]), th.tensor([2, 4])).tolist() == [[3, 2], [0, 4]]
+    assert targets.taken(np.vstack([TARGET, ONLINE]), [0, 1], [2, 1]).tolist() == [[3, 2], [0, 4]]
 
 
 @pytest.mark.parametrize(("kind", "loss", "slopes"), [("huber", 1.3125, [0.5, -1]), ("mse", 4.625, [1, -6])])
 def test_losses(kind, loss, slopes):
-    mean, derivative = targets.loss_and_slopes(th.tensor([0.5, -3.0]), kind)
+    mean, derivative = targets.loss_and_slopes(np.array([0.5, -3.0]), kind)
     assert (mean, derivative.tolist()) == (loss, slopes)
 
 
@@ -77,7 +77,7 @@ def first_target(model, steps, q=(2.0, 2.0)):
     seen = []
     model.loss, model.learner.descend = "mse", lambda slopes, *_: seen.append(slopes.sum((0, 2)))
     model._update(buffer.windows(np.array([0])))
-    return (q[steps[0][0]] - seen[0] / 2).numpy()  # the slope is 2 (Q - y)
+    return q[steps[0][0]] - seen[0] / 2  # the slope is 2 (Q - y)
 
 
 @pytest.mark.parametrize(("ending", "expected"), [("truncated", 2.8), ("terminated", 1.0), (None, 2.8)])

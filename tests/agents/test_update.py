@@ -12,6 +12,7 @@ from sb3_ext import BonusDQN
 from sb3_ext.agents.fast_learner import FastLearner
 from sb3_ext.agents.learner import Learner
 from sb3_ext.agents.sparse import SparseRows
+from sb3_ext.bonuses import pair_table
 
 
 @pytest.mark.parametrize("n_steps", [1, 3])
@@ -48,8 +49,11 @@ def make_plain(model):
     """Autograd on every row of the batch, dense inputs, fresh priors and the optimiser's own step."""
     model.learner = learner = Learner(model.policy)
     learner.can_merge_rows = learner.prefers_one_pass = False
-    learner._step = model.policy.optimizer.step
     return model
+
+
+def is_sparse(model):
+    return isinstance(model.learner._activations[0], SparseRows)
 
 
 def sea():
@@ -92,7 +96,7 @@ def test_fast_paths_take_the_plain_steps(small, name, make_env, settings, sparse
     before = fast.policy.parameters_to_vector()
     assert_learn_alike(fast, make_plain(plain), 150)
     assert isinstance(fast.learner, FastLearner)
-    assert isinstance(fast.learner._features, SparseRows) == sparse
+    assert is_sparse(fast) == sparse
     assert np.abs(fast.policy.parameters_to_vector() - before).max() > 0.005
 
 
@@ -110,9 +114,9 @@ def test_sparse_inputs_may_turn_dense(small):
     settings = {"policy_kwargs": {"optimizer_kwargs": {"betas": (0.0, 0.9), "eps": 1e-5}}}
     fast, plain = (small("bsp", Thickening(sea()), exploration_final_eps=1.0, **settings) for _ in range(2))
     assert_learn_alike(fast, make_plain(plain), 40)
-    assert isinstance(fast.learner._features, SparseRows)
+    assert is_sparse(fast)
     assert_learn_alike(fast, plain, 40)
-    assert not isinstance(fast.learner._features, SparseRows)
+    assert not is_sparse(fast)
 
 
 def test_cached_priors_follow_new_parameters_and_a_loaded_buffer(small, tmp_path):
@@ -120,7 +124,8 @@ def test_cached_priors_follow_new_parameters_and_a_loaded_buffer(small, tmp_path
 
     def cached_and_fresh():
         batch = model._recent_observations()
-        return model.learner.values(model.learner.prepare(batch)), model.q_net.member_values(batch.inputs)
+        cached = model.learner.values(model.learner.prepare(batch))
+        return th.tensor(cached), model.q_net.member_values(batch.inputs)
 
     old, _ = cached_and_fresh()
     other.save_replay_buffer(tmp_path / "buffer")
@@ -132,9 +137,13 @@ def test_cached_priors_follow_new_parameters_and_a_loaded_buffer(small, tmp_path
     th.testing.assert_close(*cached_and_fresh())
 
 
-def test_the_table_of_bonuses_changes_no_run(small):
-    models = [small("approx-rnd", bonus_kwargs={"cache": cache}).learn(80) for cache in (True, False)]
-    assert models[0].bonus._table is not None
+@pytest.mark.parametrize("env", ["RandomisedChain-v0", "FrozenLake-v1", "CartPole-v1"])
+@pytest.mark.parametrize("max_pairs", [4096, 12])
+def test_the_bonuss_fast_paths_change_no_run(small, env, max_pairs, monkeypatch):
+    monkeypatch.setattr(pair_table, "MAX_PAIRS", max_pairs)
+    models = [small("approx-rnd", env, bonus_kwargs={"cache": cache}).learn(60) for cache in (True, False)]
+    assert models[0].bonus._mlp is not None
+    assert (models[0].bonus._table is None) == (max_pairs == 12)
     np.testing.assert_array_equal(*(model.replay_buffer.actions for model in models))
-    states = models[0].replay_buffer.observations[:, 0]
+    states = models[0].replay_buffer.observations[:, 0].squeeze()
     np.testing.assert_allclose(*(model.bonus_values(states) for model in models), atol=1e-4)

@@ -106,17 +106,19 @@ def test_when_features_follow_the_network(features, follows_after):
 
 
 @pytest.mark.parametrize("max_pairs", [4096, 40], ids=["room for all", "fills up"])
-def test_the_pair_table_changes_nothing(max_pairs, monkeypatch):
+@pytest.mark.parametrize("front", [(), (nn.Identity(), nn.Flatten())], ids=["by autograd", "by hand"])
+def test_the_fast_paths_change_nothing(max_pairs, front, monkeypatch):
     monkeypatch.setattr(pair_table, "MAX_PAIRS", max_pairs)
-    states, fast = th.randn(30, 4), build()
+    states, fast = th.randn(30, 4), build(nn.Sequential(*front, *mlp()))
     plain = copy.deepcopy(fast)
     for step in range(70):
         rows, actions = states[th.randint(2 + step // 2, (5,)) % 30], th.randint(2, (5,))
-        fast.learn(batch_of(rows), actions, batch_of(rows))
+        fast.learn(batch_of(rows), actions.numpy(), batch_of(rows))
         plain.update(rows, actions, rows)
-        th.testing.assert_close(fast.evaluate(batch_of(rows)), plain(rows), atol=1e-4, rtol=1e-3)
+        np.testing.assert_allclose(fast.evaluate(batch_of(rows)), plain(rows), atol=1e-4, rtol=1e-3)
     assert (fast._table is None) == (max_pairs == 40)
-    loaded = build()
+    assert (fast._mlp is None) == (not front)
+    loaded = build(nn.Sequential(*front, *mlp()))
     loaded.load_state_dict(fast.state_dict())
     for bonus in (fast, loaded):
         th.testing.assert_close(bonus(states), plain(states), atol=1e-4, rtol=1e-3)
@@ -124,9 +126,9 @@ def test_the_pair_table_changes_nothing(max_pairs, monkeypatch):
 
 def test_loading_replaces_what_the_table_held():
     bonus, other, rows = build(), build(), th.randn(3, 4)
-    bonus.learn(batch_of(rows), th.tensor([0, 1, 0]), batch_of(rows))
+    bonus.learn(batch_of(rows), np.array([0, 1, 0]), batch_of(rows))
     bonus.load_state_dict(other.state_dict())
-    th.testing.assert_close(bonus.evaluate(batch_of(rows)), other(rows))
+    np.testing.assert_allclose(bonus.evaluate(batch_of(rows)), other(rows), rtol=1e-5)
 
 
 @pytest.mark.parametrize(
