@@ -15,7 +15,7 @@ from rich.progress import (
 )
 from rich.table import Column, Table
 
-from sb3_ext.agents.registry import preset
+from sb3_ext.experiments.agents import agent_preset
 from sb3_ext.experiments.arguments import describe
 
 if TYPE_CHECKING:
@@ -43,17 +43,25 @@ def print_values(values: dict[str, Any]) -> None:
 
 
 def print_report(report: "Report") -> None:
-    """Print a sweep's table and say where its files are."""
-    print(f"\n{report.title}: median (lowest to highest) over seeds\n")
-    print_table(report.table)
+    """Print a sweep's tables and say where its files are."""
     print()
+    if report.tuning:
+        print("Tuning: median (lowest to highest) over the tuning seeds\n")
+        print_table(report.tuning)
+        print()
+    print(f"{report.title}: median (lowest to highest) over seeds\n")
+    for table in filter(None, (report.table, report.exponents)):
+        print_table(table)
+        print()
+    for note in report.notes:
+        print(note)
     for path in report.paths:
         print(f"Wrote {path}")
 
 
 def preset_line(agent: str, env_id: str) -> str:
     """Say which preset applies."""
-    return f"Preset for {agent} on {env_id}: {describe(preset(agent, env_id)) or 'none'}"
+    return f"Preset for {agent} on {env_id}: {describe(agent_preset(agent, env_id)) or 'none'}"
 
 
 def progress_bar() -> Progress:

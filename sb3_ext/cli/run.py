@@ -3,52 +3,73 @@
 import argparse
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gym_hardexplore.checks import check_integer
+from gym_hardexplore.checks import check_choice, check_integer
 from sb3_ext.cli.printing import preset_line, print_report, print_table, progress_bar
+from sb3_ext.experiments.arguments import labelled
+from sb3_ext.experiments.spec import Budget
 
 if TYPE_CHECKING:
+    from sb3_ext.experiments.experiment import Experiment
     from sb3_ext.experiments.planning import Job
-    from sb3_ext.experiments.sweep import Outcome
+    from sb3_ext.experiments.sweep import Backend, Outcome
 
 MAX_JOBS = 1_024
+BACKENDS = ("local", "ray")
 _STATES = {
     "finished": "already finished",
-    "unfinished": "to resume",
+    "unfinished": "to start again (--resume would carry them on)",
     "new": "new",
     "changed": "with changed settings (the earlier runs are kept)",
     "outdated": "whose agent's defaults have changed (the earlier runs are kept)",
+    "waiting": "after tuning",
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "experiment", metavar="NAME|FILE.toml", help="a name from hardexplore list, or a file"
-    )
-    parser.add_argument("--jobs", type=int, default=1, metavar="N", help="runs at a time (default 1)")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="the sweep's folder (default runs/NAME)")
-    parser.add_argument(
-        "--dry-run", action="store_true", help="check the file and list its runs; write nothing"
-    )
+    add = parser.add_argument
+    add("experiment", metavar="NAME|FILE.toml", help="a name from hardexplore list, or a file")
+    add("--jobs", type=int, metavar="N", help="runs at a time (default 1; with Ray, one for each CPU)")
+    add("--out", type=Path, metavar="DIR", help="the sweep's folder (default runs/NAME)")
+    add("--dry-run", action="store_true", help="check the file and list its runs; write nothing")
+    add("--resume", action="store_true", help="carry unfinished runs on, instead of starting them again")
+    add("--backend", default="local", metavar="|".join(BACKENDS), help="where to train (default local)")
+    add("--address", metavar="HOST:PORT", help="the Ray cluster to join (default: start Ray here)")
+    add = parser.add_argument_group("smaller forms").add_argument
+    add("--quick", action="store_true", help="try every agent for a moment, in runs/NAME-quick")
+    add("--seeds", type=int, metavar="N", help="only the first N seeds")
+    add("--steps", type=int, metavar="N", help="end each run after at most N steps")
+    add("--episodes", type=int, metavar="N", help="end each run after at most N episodes")
+    add("--only", action="append", metavar="LABEL", help="only this agent or environment; may be repeated")
+    add("--no-tuning", action="store_true", help="skip tuning, and run each agent with its args")
 
 
 def run(args: argparse.Namespace) -> int:
-    from sb3_ext.experiments.experiment import load_experiment
+    _check_options(args)
+    experiment = _load(args)
+
     from sb3_ext.experiments.folder import ERROR, locked
-    from sb3_ext.experiments.planning import plan
+    from sb3_ext.experiments.planning import Planner
     from sb3_ext.experiments.report import write_report
     from sb3_ext.experiments.sweep import run_sweep
 
-    workers = check_integer("--jobs", args.jobs, 1, MAX_JOBS)
-    experiment = load_experiment(args.experiment)
     out = args.out or Path("runs", experiment.name)
-    jobs = plan(experiment, out)
-    _print_plan(jobs)
+    planner = Planner(experiment, out)
+    jobs = planner.plan().jobs
+    _print_plan(jobs, args.resume)
     if args.dry_run:
         rows = [
-            (job.environment, job.agent, str(job.spec.seed), str(job.spec.budget), job.state) for job in jobs
+            (
+                job.environment,
+                labelled(job.agent, job.setting),
+                str(job.spec.seed),
+                str(job.spec.budget),
+                job.state,
+            )
+            for job in jobs
         ]
         print_table([("Environment", "Agent", "Seed", "Budget", "State"), *rows])
         return 0
@@ -63,11 +84,13 @@ def run(args: argparse.Namespace) -> int:
             print(f"[{len(ended)}/{total}] {outcome.job}: {outcome.error or outcome.status}", flush=True)
 
     with locked(out):
-        with progress_bar() as bar:
+        with _backend(args, total) as backend, progress_bar() as bar:
             task = bar.add_task("runs", total=total)
-            completed = run_sweep(experiment, jobs, out, min(workers, max(total, 1)), show)
+            completed = run_sweep(planner, backend, show)
         if not completed:
             print("Paused. The same command carries on.")
+            if args.backend == "local" and not args.resume:
+                print("It starts unfinished runs again, unless you add --resume.")
             return 130
         print_report(write_report(out))
     failures = [outcome for outcome in ended if outcome.status == "failed"]
@@ -76,9 +99,58 @@ def run(args: argparse.Namespace) -> int:
     return 1 if failures else 0
 
 
-def _print_plan(jobs: Sequence["Job"]) -> None:
+def _check_options(args: argparse.Namespace) -> None:
+    if args.jobs is not None:
+        check_integer("--jobs", args.jobs, 1, MAX_JOBS)
+    if args.seeds is not None:
+        check_integer("--seeds", args.seeds, 1)
+    if args.quick and (args.seeds, args.steps, args.episodes) != (None, None, None):
+        raise ValueError("--quick sets its own seeds and budget; leave out --seeds, --steps and --episodes")
+    if check_choice("backend", args.backend, BACKENDS) == "local":
+        if args.address is not None:
+            raise ValueError("--address names a Ray cluster, so it needs --backend ray")
+    elif args.resume:
+        raise ValueError("--resume needs --backend local: runs on Ray keep no checkpoints")
+    elif not args.dry_run:
+        from sb3_ext.experiments.ray_backend import check_ray
+
+        check_ray(args.address)
+
+
+def _load(args: argparse.Namespace) -> "Experiment":
+    from sb3_ext.experiments import cuts
+    from sb3_ext.experiments.experiment import experiment_path, load_experiment
+    from sb3_ext.experiments.user_code import search_in
+
+    experiment = load_experiment(args.experiment)
+    search_in(experiment_path(args.experiment).parent)
+    if args.only:
+        experiment = cuts.only(experiment, args.only)
+    if args.no_tuning:
+        experiment = cuts.without_tuning(experiment)
+    if args.seeds is not None:
+        experiment = cuts.with_seeds(experiment, args.seeds)
+    if (args.steps, args.episodes) != (None, None):
+        experiment = cuts.with_limit(experiment, Budget(args.steps, args.episodes))
+    return cuts.quick(experiment) if args.quick else experiment
+
+
+def _backend(args: argparse.Namespace, runs: int) -> AbstractContextManager["Backend"]:
+    if args.backend == "ray" and runs:
+        from sb3_ext.experiments.ray_backend import ray_backend
+
+        return ray_backend(args.address, args.jobs, lambda line: print(line, flush=True))
+    from sb3_ext.experiments.local_backend import LocalBackend
+
+    return nullcontext(LocalBackend(min(args.jobs or 1, max(runs, 1)), args.resume))
+
+
+def _print_plan(jobs: Sequence["Job"], resume: bool) -> None:
     for agent, env_id in dict.fromkeys((job.spec.agent, job.spec.env_id) for job in jobs):
         print(preset_line(agent, env_id))
-    counts = Counter(job.state for job in jobs)
-    parts = [f"{counts[state]:,} {text}" for state, text in _STATES.items() if counts[state]]
+    counts, states = (
+        Counter(job.state for job in jobs),
+        _STATES | ({"unfinished": "to resume"} if resume else {}),
+    )
+    parts = [f"{counts[state]:,} {text}" for state, text in states.items() if counts[state]]
     print(f"Runs: {', '.join(parts)}", flush=True)

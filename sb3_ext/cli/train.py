@@ -24,7 +24,7 @@ _FIXED = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("agent", nargs="?", metavar="AGENT", help="a name from: hardexplore list")
+    add("agent", nargs="?", metavar="AGENT", help="a name from hardexplore list, or module:Class")
     add("env", nargs="?", metavar="ENV", help="any Gymnasium id")
     add("--steps", type=int, metavar="N", help=f"total steps (default {DEFAULT_STEPS:,}, unless --episodes)")
     add("--episodes", type=int, metavar="N", help="total episodes")
@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
         spec, folder = None, args.resume
     else:
         spec = resolve(_specification(args, budget))
-        folder = args.out or Path("runs", f"{spec.agent}-{slug(spec.env_id)}-seed-{spec.seed}")
+        folder = args.out or Path("runs", f"{slug(spec.agent)}-{slug(spec.env_id)}-seed-{spec.seed}")
         print(preset_line(spec.agent, spec.env_id), flush=True)
 
     window = _open_window(spec, folder) if args.render else None

@@ -21,9 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from sb3_ext.experiments.folder import MANIFEST
     from sb3_ext.experiments.gifs import write_gif
     from sb3_ext.experiments.replay import GrowthFilm, PolicyFilm
-    from sb3_ext.experiments.report import MANIFEST
     from sb3_ext.experiments.windows import show_film
 
     folder, gif = args.folder, args.gif

@@ -31,6 +31,17 @@ def nest(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return arguments
 
 
+def overridden(items: list[tuple[str, Any]], overrides: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """Flattened arguments, in which ``overrides`` replace those of the same name."""
+    names = {name for name, _ in overrides}
+    return [item for item in items if item[0] not in names] + overrides
+
+
 def describe(arguments: Mapping[str, Any]) -> str:
     """The arguments as they would be typed: ``a.b=1, c=2``."""
     return ", ".join(f"{name}={value}" for name, value in flatten(arguments))
+
+
+def labelled(label: str, setting: str) -> str:
+    """A label, followed by the values that set it apart if there are any."""
+    return f"{label} ({setting})" if setting else label

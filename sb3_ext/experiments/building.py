@@ -2,15 +2,14 @@
 
 import json
 import platform
-from dataclasses import asdict, replace
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
 import gymnasium as gym
 
-from gym_hardexplore.checks import check_choice
 from gym_hardexplore.envs.deep_sea import DeepSea
-from sb3_ext.agents.registry import AGENTS, agent_settings, make_agent, preset
+from sb3_ext.experiments.agents import agent_arguments, agent_preset, agent_settings, build_agent
 from sb3_ext.experiments.environments import count_states, env_argument_names
 from sb3_ext.experiments.spec import RunSpec, states_needed
 
@@ -19,11 +18,9 @@ _LIBRARIES = ("gym-hardexplore", "gymnasium", "stable-baselines3", "torch", "num
 
 def resolve(spec: RunSpec) -> RunSpec:
     """Write the preset and ``mapping_seed`` into the specification, so that it stands alone."""
-    check_choice("agent", spec.agent, AGENTS)
-    env_args = dict(spec.env_args)
+    agent_args, env_args = agent_arguments(spec), dict(spec.env_args)
     if "mapping_seed" in env_argument_names(spec.env_id):
         env_args.setdefault("mapping_seed", spec.seed)
-    agent_args = agent_settings(spec.agent, spec.env_id, **spec.agent_args)
     return replace(spec, env_args=env_args, agent_args=agent_args)
 
 
@@ -36,7 +33,7 @@ def build_model(spec: RunSpec, env: gym.Env) -> Any:
     if spec.stop.states is not None:
         states_needed(spec.stop.states, count_states(env))
     try:
-        return make_agent(spec.agent, env, seed=spec.seed, **spec.agent_args)
+        return build_agent(spec, env)
     except (TypeError, AssertionError, RuntimeError) as error:
         # SB3 and torch report most bad arguments and spaces in these ways.
         raise ValueError(f"cannot make {spec.agent} for {spec.env_id}: {error}") from error
@@ -45,9 +42,9 @@ def build_model(spec: RunSpec, env: gym.Env) -> Any:
 def make_config(spec: RunSpec, env: gym.Env, model: Any) -> dict[str, Any]:
     """The contents of ``config.json``, as they will read back."""
     config = {
-        "run": asdict(spec),
-        "preset": preset(spec.agent, spec.env_id),
-        "settings": model.settings(),
+        "run": spec.to_dict(),
+        "preset": agent_preset(spec.agent, spec.env_id),
+        "settings": agent_settings(spec, model),
         "n_states": count_states(env),
         "versions": {"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
     }

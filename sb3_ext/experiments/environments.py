@@ -1,22 +1,19 @@
 """Making any Gymnasium environment by its id, with errors that name the nearest valid word."""
 
-from importlib import import_module
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from gym_hardexplore.checks import argument_names, check_choice
+from sb3_ext.experiments.user_code import import_user_module
 
 
 def registered_id(env_id: str) -> str:
     """The id without any ``module:`` prefix, having imported that module."""
     module, _, name = env_id.rpartition(":")
     if module:
-        try:
-            import_module(module)
-        except ImportError as error:
-            raise ValueError(f"cannot import the module of environment {env_id!r}: {error}") from error
+        import_user_module(module, f"environment {env_id!r}")
     return check_choice("environment", name, gym.registry)
 
 

@@ -8,11 +8,12 @@ import gymnasium as gym
 import numpy as np
 
 from gym_hardexplore.checks import check_integer
-from sb3_ext.agents.registry import AGENTS
 from sb3_ext.experiments import checkpoints
+from sb3_ext.experiments.agents import agent_class
 from sb3_ext.experiments.environments import episode_limit, make_env
 from sb3_ext.experiments.folder import MODEL, SUMMARY, read_config
 from sb3_ext.experiments.spec import MAX_EVAL_EPISODES, RunSpec
+from sb3_ext.experiments.user_code import with_classes
 
 # For an environment that states no limit, and so may never end an episode.
 EPISODE_CAP = 10_000
@@ -42,7 +43,8 @@ def load_run(folder: Path) -> tuple[RunSpec, Any]:
     source = folder if (folder / SUMMARY).exists() else checkpoints.latest(folder)
     if source is None or not (source / MODEL).exists():
         raise ValueError(f"{folder} holds no model; try: hardexplore train --resume {folder}")
-    return spec, AGENTS[spec.agent].load_class().load(source / MODEL)
+    with_classes(spec.agent_args)  # imports the modules that the saved model refers to
+    return spec, agent_class(spec.agent).load(source / MODEL)
 
 
 def _play(model: Any, env: gym.Env) -> tuple[float, bool, dict[str, Any]]:

@@ -2,51 +2,79 @@
 
 import itertools
 import math
-import tomllib
-from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gym_hardexplore.checks import check_choice, check_integer
 from gym_hardexplore.envs.maze_layout import read_layout
-from sb3_ext.experiments.arguments import describe, flatten, nest
-from sb3_ext.experiments.metrics import CURVES, Metric
+from sb3_ext.experiments.arguments import describe, flatten, labelled, nest, overridden
+from sb3_ext.experiments.intervals import BANDS, DEFAULT_BAND
+from sb3_ext.experiments.metrics import CURVES, Metric, Scaling
 from sb3_ext.experiments.spec import DEFAULT_EVAL_EPISODES, MAX_SEED, Budget, RunSpec, Stop
+from sb3_ext.experiments.toml_tables import check_distinct, get, get_tables, naming, read_toml
 
 FORMAT = 1
 MAX_RUNS = 10_000
 MAX_ENVIRONMENTS = 60
-MAX_FILE_BYTES = 1_000_000
 MAX_LABEL_LENGTH = 200
 SHIPPED = Path(__file__).with_name("shipped")
 
-_KEYS = ("format", "title", "seeds", "budget", "stop", "eval_episodes", "metrics", "curves")
-_ENVIRONMENT_KEYS = ("id", "label", "args", "layout", "budget", "stop")
-_AGENT_KEYS = ("name", "label", "args", "grid", "seeds")
-_TYPE_NAMES: dict[type, str] = {str: "text in quotes", list: "a list", dict: "a table"}
+_KEYS = (
+    *("format", "title", "seeds", "budget", "stop", "eval_episodes"),
+    *("metrics", "curves", "band", "scaling", "tuning"),
+)
+_ENVIRONMENT_KEYS = ("id", "label", "args", "grid", "layout", "budget", "stop")
+_AGENT_KEYS = ("name", "label", "args", "grid", "tune", "seeds", "quick")
+
+_Items = list[tuple[str, Any]]
 
 
 @dataclass(frozen=True)
 class Run:
-    """One run of an experiment. ``agent`` is its label, followed by its point in the grid."""
+    """One run of an experiment.
+
+    :param agent: Its label, followed by its point in the grid.
+    :param point: The number of that point, from 0.
+    :param setting: The values of its tuned arguments, once it has them.
+    """
 
     environment: str
     agent: str
     spec: RunSpec
+    point: int = 0
+    setting: str = ""
 
 
 @dataclass(frozen=True)
 class Experiment:
-    """An experiment file, with its grids and seeds multiplied out."""
+    """An experiment file, with its grids and seeds multiplied out.
+
+    :param trials: The tuning runs. Any of ``runs`` with the same environment and agent waits for them.
+    :param quick_args: By agent, the arguments that differ in the quick form.
+    """
 
     name: str
     title: str
     metrics: list[Metric]
     curves: list[str]
     runs: list[Run]
+    band: str = DEFAULT_BAND
+    scaling: Scaling | None = None
+    trials: list[Run] = field(default_factory=list)
+    tuning_metrics: list[Metric] = field(default_factory=list)
+    quick_args: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+class _Variant(NamedTuple):
+    """An agent at one point of its grid, and perhaps at one setting of its tuned arguments."""
+
+    label: str
+    point: int
+    setting: str
+    seeds: list[int]
+    fields: dict[str, Any]
 
 
 def shipped_experiments() -> dict[str, Path]:
@@ -54,30 +82,19 @@ def shipped_experiments() -> dict[str, Path]:
     return {path.stem: path for path in sorted(SHIPPED.glob("*.toml"))}
 
 
-def load_experiment(name: str | Path) -> Experiment:
-    """Read a file, or a shipped experiment if ``name`` is a bare word that names one."""
+def experiment_path(name: str | Path) -> Path:
+    """The file itself, or a shipped experiment's if ``name`` is a bare word that names one."""
     path, shipped = Path(name), shipped_experiments()
     if name in shipped or (str(name) == path.stem and not path.is_file()):
-        path = shipped[check_choice("experiment", name, shipped)]
-    with path.open("rb") as file:
-        data = file.read(MAX_FILE_BYTES + 1)
+        return shipped[check_choice("experiment", name, shipped)]
+    return path
+
+
+def load_experiment(name: str | Path) -> Experiment:
+    """Read a file or a shipped experiment. This imports nothing that the file names."""
+    path = experiment_path(name)
     with naming(str(path)):
-        if len(data) > MAX_FILE_BYTES:
-            raise ValueError(f"an experiment file may hold at most {MAX_FILE_BYTES:,} bytes")
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            raise ValueError("not UTF-8 text; save the file as UTF-8") from None
-        return _parse(tomllib.loads(text), path)
-
-
-@contextmanager
-def naming(place: str) -> Iterator[None]:
-    """Say where in the experiment an error lies."""
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{place}: {error}") from error
+        return _parse(read_toml(path), path)
 
 
 def _parse(data: dict[str, Any], path: Path) -> Experiment:
@@ -86,101 +103,164 @@ def _parse(data: dict[str, Any], path: Path) -> Experiment:
     _check_keys(data, (*_KEYS, "environments", "agents"))
     if "format" not in data:
         raise ValueError(f"the file must start with: format = {FORMAT}")
-    environments = [_environment(table, data, path) for table in _tables(data, "environments")]
-    if len(environments) > MAX_ENVIRONMENTS:
-        raise ValueError(f"{len(environments):,} environments are more than the limit of {MAX_ENVIRONMENTS}")
-    agents = [agent for table in _tables(data, "agents") for agent in _agents(table, data)]
-    _check_count(len(environments) * sum(len(seeds) for _, seeds, _ in agents))
-    _check_distinct("environment label", (label for label, _ in environments))
-    _check_distinct("agent label", (label for label, _, _ in agents))
+    metrics = _metrics(data, ["unique_states", "greedy_return"])
+    tuning_seeds, tuning_metrics = _tuning(data, metrics)
+
+    environments: list[tuple[str, dict[str, Any]]] = []
+    for table in get_tables(data, "environments"):
+        environments += _environments(table, data, path, len(environments))
+    check_distinct("environment label", (label for label, _ in environments))
+
+    variants: list[_Variant] = []
+    count, quick_args = 0, {}
+    for table in get_tables(data, "agents"):
+        with naming(f"agent {table.get('label', table.get('name', 'without a name'))!r}"):
+            _check_keys(table, _AGENT_KEYS)
+            # Counted first, so that a huge grid is never multiplied out.
+            count += len(environments) * _count_runs(table, data, tuning_seeds)
+            if count > MAX_RUNS:
+                raise ValueError(f"{count:,} runs are more than the limit of {MAX_RUNS:,}; split the file")
+            own = list(_variants(table, data, tuning_seeds))
+            variants += own
+            quick = _arguments(flatten(get(table, "quick", dict, {})))
+            quick_args |= {variant.label: quick for variant in own}
+    check_distinct("agent label", (variant.label for variant in variants if not variant.setting))
+    if tuning_seeds and not any(variant.setting for variant in variants):
+        raise ValueError("tuning is given, but no agent has a tune table to say which values to try")
+
     eval_episodes = data.get("eval_episodes", DEFAULT_EVAL_EPISODES)
     runs = [
-        Run(env_label, label, RunSpec(seed=seed, eval_episodes=eval_episodes, **environment, **agent))
-        for env_label, environment in environments
-        for label, seeds, agent in agents
+        Run(env_label, label, RunSpec(seed=seed, eval_episodes=eval_episodes, **env, **agent), point, setting)
+        for env_label, env in environments
+        for label, point, setting, seeds, agent in variants
         for seed in seeds
     ]
-    metrics = [Metric.parse(text) for text in _get(data, "metrics", list, ["unique_states", "greedy_return"])]
-    _check_distinct("metric", map(str, metrics))
-    curves = [check_choice("curve", name, CURVES) for name in _get(data, "curves", list, ["unique_states"])]
-    return Experiment(path.stem, _get(data, "title", str, path.stem), metrics, curves, runs)
+    return Experiment(
+        name=path.stem,
+        title=get(data, "title", str, path.stem),
+        metrics=metrics,
+        curves=[check_choice("curve", name, CURVES) for name in get(data, "curves", list, ["unique_states"])],
+        runs=[run for run in runs if not run.setting],
+        band=check_choice("band", data.get("band", DEFAULT_BAND), BANDS),
+        scaling=_scaling(data, metrics, {label: env["env_args"] for label, env in environments}),
+        trials=[run for run in runs if run.setting],
+        tuning_metrics=tuning_metrics,
+        quick_args=quick_args,
+    )
 
 
-def _environment(table: dict[str, Any], top: dict[str, Any], path: Path) -> tuple[str, dict[str, Any]]:
+def _tuning(data: dict[str, Any], metrics: list[Metric]) -> tuple[list[int], list[Metric]]:
+    if "tuning" not in data:
+        return [], []
+    table = get(data, "tuning", dict)
+    with naming("tuning"):
+        _check_keys(table, ("seeds", "metrics"))
+        return _seeds(table), _metrics(table, [str(metrics[0])])
+
+
+def _scaling(data: dict[str, Any], metrics: list[Metric], env_args: dict[str, Any]) -> Scaling | None:
+    if "scaling" not in data:
+        return None
+    table = get(data, "scaling", dict)
+    with naming("scaling"):
+        _check_keys(table, ("argument", "metric", "reference"))
+        metric = Metric.parse(get(table, "metric", str, str(metrics[0])))
+        scaling = Scaling(get(table, "argument", str), metric, table.get("reference"))
+        scaling.sizes(env_args)
+        return scaling
+
+
+def _environments(
+    table: dict[str, Any], top: dict[str, Any], path: Path, earlier: int
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The label and settings of each point in an environment's grid."""
     with naming(f"environment {table.get('label', table.get('id', 'without an id'))!r}"):
         _check_keys(table, _ENVIRONMENT_KEYS)
-        env_id, items = _get(table, "id", str), flatten(_get(table, "args", dict, {}))
+        if (count := earlier + _count_points(table, "grid")) > MAX_ENVIRONMENTS:
+            raise ValueError(f"{count:,} environments are more than the limit of {MAX_ENVIRONMENTS}")
+        env_id, fixed = get(table, "id", str), flatten(get(table, "args", dict, {}))
         if "layout" in table:
-            items.append(("layout", read_layout(path.parent / _get(table, "layout", str))))
-        budget, stop = _get(top | table, "budget", dict), _get(top | table, "stop", dict, {})
+            fixed.append(("layout", read_layout(path.parent / get(table, "layout", str))))
+        budget, stop = get(top | table, "budget", dict), get(top | table, "stop", dict, {})
         _check_keys(budget, ("steps", "episodes"))
         _check_keys(stop, ("learnt", "states"))
-        fields = {"env_id": env_id, "env_args": _arguments(items), "budget": Budget(**budget)}
-        return _label(table, env_id), {**fields, "stop": Stop(**stop)}
+        fields = {"env_id": env_id, "budget": Budget(**budget), "stop": Stop(**stop)}
+        for text, items in _points(table, "grid"):
+            yield labelled(_label(table, env_id), text), {**fields, "env_args": _arguments(fixed + items)}
 
 
-def _agents(table: dict[str, Any], top: dict[str, Any]) -> list[tuple[str, list[int], dict[str, Any]]]:
-    """The label, seeds and settings of each point in an agent's grid."""
-    with naming(f"agent {table.get('label', table.get('name', 'without a name'))!r}"):
-        _check_keys(table, _AGENT_KEYS)
-        name, fixed = _get(table, "name", str), flatten(_get(table, "args", dict, {}))
-        seeds = [check_integer("a seed", seed, 0, MAX_SEED) for seed in _get(top | table, "seeds", list)]
-        _check_distinct("seed", seeds)
-        grid = dict(flatten(_get(table, "grid", dict, {})))
-        _check_count(len(seeds) * math.prod(len(_get(grid, axis, list)) for axis in grid))
-        agents = []
-        for values in itertools.product(*grid.values()):
-            point = dict(zip(grid, values, strict=True))
-            # An axis named "a,b" gives each of its values to both arguments.
-            tied = [(part.strip(), value) for axis, value in point.items() for part in axis.split(",")]
-            label = _label(table, name) + (f" ({describe(point)})" if point else "")
-            agents.append((label, seeds, {"agent": name, "agent_args": _arguments([*fixed, *tied])}))
-        return agents
+def _count_runs(table: dict[str, Any], top: dict[str, Any], tuning_seeds: list[int]) -> int:
+    trials = _count_points(table, "tune") * len(tuning_seeds) if "tune" in table else 0
+    return _count_points(table, "grid") * (len(get(top | table, "seeds", list)) + trials)
 
 
-def _arguments(items: list[tuple[str, Any]]) -> dict[str, Any]:
+def _variants(table: dict[str, Any], top: dict[str, Any], tuning_seeds: list[int]) -> Iterator[_Variant]:
+    name, fixed, seeds = get(table, "name", str), flatten(get(table, "args", dict, {})), _seeds(top | table)
+    settings = []
+    if "tune" in table:
+        if not get(table, "tune", dict):
+            raise ValueError("tune is empty")
+        if not tuning_seeds:
+            raise ValueError("tune needs seeds of its own, at the top: tuning = { seeds = [0, 1, 2] }")
+        if shared := set(seeds) & set(tuning_seeds):
+            raise ValueError(f"seed {min(shared)} is also a tuning seed, which would flatter the winner")
+        settings = _points(table, "tune")
+        check_distinct("tuned setting", (setting for setting, _ in settings))
+    for point, (text, items) in enumerate(_points(table, "grid")):
+        label = labelled(_label(table, name), text)
+        yield _Variant(label, point, "", seeds, {"agent": name, "agent_args": _arguments(fixed + items)})
+        for setting, tuned in settings:
+            fields = {"agent": name, "agent_args": _arguments(overridden(fixed, tuned) + items)}
+            yield _Variant(label, point, setting, tuning_seeds, fields)
+
+
+def _axes(table: dict[str, Any], key: str) -> dict[str, list[Any]]:
+    axes = flatten(get(table, key, dict, {}))
+    check_distinct(f"{key} argument", (axis for axis, _ in axes))
+    return {axis: get({axis: values}, axis, list) for axis, values in axes}
+
+
+def _count_points(table: dict[str, Any], key: str) -> int:
+    return math.prod(map(len, _axes(table, key).values()))
+
+
+def _points(table: dict[str, Any], key: str) -> list[tuple[str, _Items]]:
+    """Every combination of a table of lists, as text and as arguments."""
+    axes, points = _axes(table, key), []
+    for values in itertools.product(*axes.values()):
+        point = dict(zip(axes, values, strict=True))
+        # An axis named "a,b" gives each of its values to both arguments.
+        tied = [(part.strip(), value) for axis, value in point.items() for part in axis.split(",")]
+        points.append((describe(point), tied))
+    return points
+
+
+def _arguments(items: _Items) -> dict[str, Any]:
     # TOML has no null.
     return nest((name, None if value in ("none", "None") else value) for name, value in items)
 
 
+def _seeds(table: dict[str, Any]) -> list[int]:
+    seeds = [check_integer("a seed", seed, 0, MAX_SEED) for seed in get(table, "seeds", list)]
+    check_distinct("seed", seeds)
+    return seeds
+
+
+def _metrics(table: dict[str, Any], default: list[str]) -> list[Metric]:
+    metrics = [Metric.parse(text) for text in get(table, "metrics", list, default)]
+    check_distinct("metric", map(str, metrics))
+    return metrics
+
+
 def _label(table: dict[str, Any], default: str) -> str:
-    label = _get(table, "label", str, default)
+    label = get(table, "label", str, default)
     if not label.strip() or not label.isprintable() or len(label) > MAX_LABEL_LENGTH:
         raise ValueError(f"a label must be one line of 1 to {MAX_LABEL_LENGTH} characters")
     return label
 
 
-def _tables(data: dict[str, Any], key: str) -> list[dict[str, Any]]:
-    tables = data.get(key)
-    if not tables or not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
-        raise ValueError(f"the file needs at least one [[{key}]] table, with double brackets")
-    return tables
-
-
-def _get(table: dict[str, Any], key: str, kind: type, default: Any = None) -> Any:
-    value = table.get(key, default)
-    if value is None:
-        raise ValueError(f"{key} is missing")
-    if not isinstance(value, kind):
-        raise ValueError(f"{key} must be {_TYPE_NAMES[kind]}, got {value!r}")
-    if value == []:
-        raise ValueError(f"{key} is empty")
-    return value
-
-
 def _check_keys(table: dict[str, Any], valid: tuple[str, ...]) -> None:
     for key in table:
-        if key in _KEYS and key not in valid:
+        if key in _KEYS and key not in valid and valid in (_ENVIRONMENT_KEYS, _AGENT_KEYS):
             raise ValueError(f"{key} belongs at the top of the file, above every [table]")
         check_choice("key", key, valid)
-
-
-def _check_distinct(kind: str, values: Iterable[Hashable]) -> None:
-    for value, count in Counter(values).items():
-        if count > 1:
-            raise ValueError(f"{kind} {value!r} appears {count} times; each must be different")
-
-
-def _check_count(runs: int) -> None:
-    if runs > MAX_RUNS:
-        raise ValueError(f"{runs:,} runs are more than the limit of {MAX_RUNS:,}; split the experiment")

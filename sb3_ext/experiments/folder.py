@@ -24,6 +24,7 @@ EPISODES = "episodes.csv"
 STATES = "states.csv"
 REGRET = "regret.csv"
 ERROR = "error.txt"
+MANIFEST = "sweep.json"
 _LOCK = ".lock"
 
 
@@ -52,6 +53,13 @@ def is_vacant(folder: Path) -> bool:
     if not folder.exists():
         return True
     return all(path.name == _LOCK or path.name.startswith(".partial-") for path in folder.iterdir())
+
+
+def clear(folder: Path) -> None:
+    """Delete a locked folder's files."""
+    for path in list(folder.iterdir()):
+        if path.name != _LOCK and not path.is_dir():
+            path.unlink()
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,8 +11,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gym_hardexplore.checks import check_choice
+from gym_hardexplore.checks import check_choice, check_number, check_positive
 from sb3_ext.experiments import folder as files
+from sb3_ext.experiments.arguments import flatten
 from sb3_ext.experiments.spec import states_needed
 
 # Whether more is better, which decides where a run without a value ranks.
@@ -111,6 +113,10 @@ class Metric:
         """Where a run without a value ranks."""
         return -math.inf if (_SUMMARY_METRICS | _METRICS_WITH_ARGUMENT)[self.name] else math.inf
 
+    def ranked(self, values: Iterable[float | str]) -> list[float]:
+        """The values, with ``worst`` for each run that has none."""
+        return [self.worst if isinstance(value, str) else value for value in values]
+
     def value(self, run: RunData) -> float | str:
         """The number, ``UNSOLVED`` if its event never happened, or ``NOT_APPLICABLE``."""
         if self.argument is None:
@@ -123,3 +129,35 @@ class Metric:
             return int(np.searchsorted(run.first_seen, int(self.argument), side="right"))
         above = np.flatnonzero(run.episodes["return"] > float(self.argument))
         return int(above[0]) + 1 if len(above) else UNSOLVED
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """A metric against an argument of the environments, on logarithmic axes.
+
+    :param reference: An exponent to draw for comparison.
+    """
+
+    argument: str
+    metric: Metric
+    reference: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.metric.name.startswith("greedy_"):
+            raise ValueError(f"{self.metric} does not suit a logarithmic axis; choose a count or a time")
+        if self.reference is not None:
+            check_number("reference", self.reference, -10, 10)
+
+    def sizes(self, env_args: Mapping[str, Mapping[str, Any]]) -> dict[str, float]:
+        """Each environment's value of the argument, given each one's arguments by its label."""
+        labels: dict[float, str] = {}
+        for label, arguments in env_args.items():
+            given = dict(flatten(arguments))
+            size = given[check_choice(f"argument in the args of {label!r}:", self.argument, given)]
+            if labels.setdefault(check_positive(self.argument, size), label) != label:
+                raise ValueError(f"{labels[size]!r} and {label!r} both have {self.argument} = {size}")
+        return {label: size for size, label in labels.items()}
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, for ``sweep.json``."""
+        return {**vars(self), "metric": str(self.metric)}

@@ -2,18 +2,22 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from collections import defaultdict
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from gym_hardexplore.envs.deep_sea import DeepSea
 from sb3_ext.experiments import folder as files
-from sb3_ext.experiments.arguments import flatten
+from sb3_ext.experiments.arguments import flatten, labelled
 from sb3_ext.experiments.building import build_model, make_config, resolve
 from sb3_ext.experiments.environments import make_env
-from sb3_ext.experiments.experiment import Experiment, Run, naming
-from sb3_ext.experiments.folder import slug
-from sb3_ext.experiments.report import MANIFEST
+from sb3_ext.experiments.experiment import Experiment, Run
+from sb3_ext.experiments.folder import MANIFEST, slug
+from sb3_ext.experiments.metrics import RunData
 from sb3_ext.experiments.spec import RunSpec, states_needed
+from sb3_ext.experiments.toml_tables import naming
+from sb3_ext.experiments.tuning import Values, best_setting
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,10 @@ class Job:
     """A resolved run and its folder.
 
     :param state: ``new``, ``unfinished``, ``finished``, ``changed`` (the sweep last ran it with other
-        settings, in another folder) or ``outdated`` (a default of the agent has changed since).
+        settings, in another folder), ``outdated`` (a default of the agent has changed since) or
+        ``waiting`` (for tuning, until when its settings and folder mean nothing).
+    :param setting: The values of its tuned arguments.
+    :param settings: All of the agent's arguments here, with their defaults.
     """
 
     environment: str
@@ -29,56 +36,118 @@ class Job:
     spec: RunSpec
     folder: Path
     state: str
+    setting: str = ""
+    settings: dict[str, Any] | None = None
 
     def __str__(self) -> str:
-        return f"{self.agent} on {self.environment}, seed {self.spec.seed}"
+        return f"{labelled(self.agent, self.setting)} on {self.environment}, seed {self.spec.seed}"
 
 
-def plan(experiment: Experiment, out: Path) -> list[Job]:
-    """Build each agent once on each environment, so that every mistake shows before anything trains."""
-    earlier = set()
-    if (out / MANIFEST).exists():
-        runs = files.read_json(out / MANIFEST)["runs"]
-        earlier = {(r["environment"], r["agent"], r["seed"]) for r in runs if (out / r["folder"]).exists()}
-    elif not files.is_vacant(out):
-        raise ValueError(f"{out} holds something other than a sweep; choose another --out")
-    jobs, settings = [], {}
-    for run in experiment.runs:
-        pair = (run.environment, run.agent)
-        with naming(f"{run.agent} on {run.environment}"):
+@dataclass(frozen=True)
+class Plan:
+    """The tuning runs, and the runs that are reported."""
+
+    trials: list[Job]
+    runs: list[Job]
+
+    @property
+    def jobs(self) -> list[Job]:
+        return [*self.trials, *self.runs]
+
+
+class Planner:
+    """Builds each agent once on each environment, so that every mistake shows before anything trains."""
+
+    def __init__(self, experiment: Experiment, out: Path) -> None:
+        self.experiment, self.out = experiment, out
+        self._settings: dict[tuple[str, str, str], dict[str, Any]] = {}
+        self._earlier = set()
+        if (out / MANIFEST).exists():
+            manifest = files.read_json(out / MANIFEST)
+            self._earlier = {
+                (run["environment"], run["agent"], run.get("setting", ""), run["seed"])
+                for run in (*manifest.get("trials", ()), *manifest["runs"])
+                if run["folder"] and (out / run["folder"]).exists()
+            }
+        elif not files.is_vacant(out):
+            raise ValueError(f"{out} holds something other than a sweep; choose another --out")
+
+    def plan(self, tuning_is_over: bool = False) -> Plan:
+        """Where the sweep stands now.
+
+        :param tuning_is_over: Whether a tuning run that has not finished has failed, and is not waited for.
+        """
+        trials, groups = [], defaultdict(list)
+        for run in self.experiment.trials:
+            trials.append(self._job(run, labelled(run.agent, run.setting)))
+            groups[run.environment, run.agent].append((run, trials[-1]))
+        winners = {pair: self._winner(group, tuning_is_over) for pair, group in groups.items()}
+        runs = []
+        for run in self.experiment.runs:
+            pair = (run.environment, run.agent)
+            if pair not in winners:
+                runs.append(self._job(run, run.agent))
+            elif winner := winners[pair]:
+                runs.append(
+                    self._job(replace(winner, spec=replace(winner.spec, seed=run.spec.seed)), run.agent)
+                )
+            else:
+                runs.append(Job(*pair, run.spec, self.out, "waiting"))
+        return Plan(trials, runs)
+
+    def _job(self, run: Run, folder_label: str) -> Job:
+        key = (run.environment, run.agent, run.setting)
+        with naming(f"{labelled(run.agent, run.setting)} on {run.environment}"):
             spec = resolve(run.spec)
-            if pair not in settings:
-                settings[pair] = _try_out(spec, experiment)
-        folder = out / run_folder(run, spec)
+            if key not in self._settings:
+                self._settings[key] = _try_out(spec, self.experiment, is_tuned=bool(run.setting))
+        folder = self.out / run_folder(replace(run, agent=folder_label), spec)
         if not (folder / files.CONFIG).exists():
-            state = "changed" if (*pair, spec.seed) in earlier else "new"
-        elif _defaults_differ(files.read_config(folder)["settings"], settings[pair]):
+            state = "changed" if (*key, spec.seed) in self._earlier else "new"
+        elif changed_defaults(files.read_config(folder)["settings"], self._settings[key]):
             state = "outdated"
         else:
             state = "finished" if (folder / files.SUMMARY).exists() else "unfinished"
-        jobs.append(Job(*pair, spec, folder, state))
-    return jobs
+        return Job(run.environment, run.agent, spec, folder, state, run.setting, self._settings[key])
+
+    def _winner(self, trials: list[tuple[Run, Job]], tuning_is_over: bool) -> Run | None:
+        finished = [job.state == "finished" for _, job in trials]
+        if not (any if tuning_is_over else all)(finished):
+            return None
+        metrics = self.experiment.tuning_metrics
+        values: dict[str, list[Values]] = defaultdict(list)
+        for run, job in trials:
+            data = RunData(job.folder) if job.state == "finished" else None
+            values[run.setting].append([metric.value(data) if data else "failed" for metric in metrics])
+        with naming(trials[0][0].environment):
+            best = best_setting(metrics, values)
+        return next(run for run, _ in trials if run.setting == best)
 
 
 def run_folder(run: Run, resolved: RunSpec) -> Path:
     """A path that depends only on the run's own labels, settings and seed."""
-    identity = json.dumps([run.environment, run.agent, asdict(resolved)], sort_keys=True)
+    identity = json.dumps([run.environment, run.agent, resolved.to_dict()], sort_keys=True)
     digest = hashlib.sha256(identity.encode()).hexdigest()[:10]
     return Path("runs", slug(run.environment), slug(run.agent), f"seed-{resolved.seed}-{digest}")
 
 
-def _try_out(spec: RunSpec, experiment: Experiment) -> dict[str, Any]:
+def changed_defaults(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
+    """An argument that only one of them has was added or removed by an upgrade, which changes no result."""
+    old = dict(flatten(saved))
+    return [name for name, value in flatten(current) if name != "seed" and old.get(name, value) != value]
+
+
+def _try_out(spec: RunSpec, experiment: Experiment, is_tuned: bool) -> dict[str, Any]:
     with make_env(spec.env_id, spec.env_args) as env:
         config = make_config(spec, env, build_model(spec, env))
-    for metric in experiment.metrics:
+    # A table can say n/a, but a winner or an exponent needs numbers.
+    needed = [*experiment.tuning_metrics] if is_tuned else []
+    needed += [experiment.scaling.metric] if experiment.scaling else []
+    if any(metric.name == "time_to_learn" for metric in needed) and not isinstance(env.unwrapped, DeepSea):
+        raise ValueError("only DeepSea has a time_to_learn; give tuning and scaling another metric")
+    for metric in (*experiment.metrics, *needed):
         if metric.name == "steps_to_states":
             states_needed(str(metric.argument), config["n_states"])
         if metric.name == "states_at_step" and spec.budget.spent(int(str(metric.argument)) - 1, 0):
             raise ValueError(f"{metric} lies beyond the budget of {spec.budget}")
     return config["settings"]
-
-
-def _defaults_differ(saved: dict[str, Any], current: dict[str, Any]) -> bool:
-    """An argument that only one of them has was added or removed by an upgrade, which changes no result."""
-    old = dict(flatten(saved))
-    return any(name != "seed" and old.get(name, value) != value for name, value in flatten(current))

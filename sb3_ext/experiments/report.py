@@ -1,48 +1,127 @@
 """Make a sweep's tables and plots from what its folder holds."""
 
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from sb3_ext.experiments import folder as files
+from sb3_ext.experiments import tables
+from sb3_ext.experiments.arguments import labelled
 from sb3_ext.experiments.heatmaps import plot_visit_grids
-from sb3_ext.experiments.metrics import Metric, RunData
-from sb3_ext.experiments.plots import Panels, plot_comparison
-from sb3_ext.experiments.tables import Result, markdown, summary_table, write_results
-
-MANIFEST = "sweep.json"
+from sb3_ext.experiments.intervals import DEFAULT_BAND
+from sb3_ext.experiments.metrics import Metric, RunData, Scaling
+from sb3_ext.experiments.plots import Comparison, Panels
+from sb3_ext.experiments.scaling import ScalingPlot
+from sb3_ext.experiments.tables import Result, Table
 
 
 @dataclass(frozen=True)
 class Report:
-    """The summary table, header first, and the files that were written."""
+    """A sweep's tables, header first or empty, and the files that were written."""
 
     title: str
-    table: list[list[str]]
+    table: Table
+    tuning: Table
+    exponents: Table
+    notes: list[str]
     paths: list[Path]
 
 
-def write_report(out: Path) -> Report:
-    """Write ``results.csv``, ``results.md``, the curves and the heatmaps. The sweep may still be running."""
-    manifest = files.read_json(out / MANIFEST)
-    title, metrics = manifest["title"], [Metric.parse(text) for text in manifest["metrics"]]
-    results: list[Result] = []
+@dataclass(frozen=True)
+class _Entry:
+    """A run as ``sweep.json`` lists it. Its folder is empty text while it waits for tuning."""
+
+    names: dict[str, Any]
+    status: str
+    data: RunData | None
+
+    @classmethod
+    def read(cls, out: Path, names: dict[str, Any]) -> "_Entry":
+        folder = out / names["folder"]
+        if names["folder"] and (folder / files.SUMMARY).exists():
+            return cls(names, "finished", RunData(folder))
+        return cls(names, "failed" if (folder / files.ERROR).exists() else "unfinished", None)
+
+    def result(self, metrics: Sequence[Metric]) -> Result:
+        values = [metric.value(self.data) if self.data else self.status for metric in metrics]
+        return Result(status=self.status, values=values, **self.names)
+
+
+def write_report(out: Path, band: str | None = None, scaling: dict[str, Any] | None = None) -> Report:
+    """Write the tables, curves, scaling plot and heatmaps. The sweep may still be running.
+
+    :param band: Replaces the experiment's own.
+    :param scaling: Keys that replace those of the experiment's ``scaling`` table.
+    """
+    manifest = files.read_json(out / files.MANIFEST)
+    title, band = manifest["title"], band or manifest.get("band", DEFAULT_BAND)
+    metrics = [Metric.parse(text) for text in manifest["metrics"]]
+    entries = [_Entry.read(out, names) for names in manifest["runs"]]
+    results, labels = [entry.result(metrics) for entry in entries], _legend_labels(entries)
+
+    paths = [out / "results.csv", out / "summary.csv", out / "results.md"]
+    tables.write_results(paths[0], metrics, results)
+    tables.write_summary(paths[1], metrics, results)
+    tuning: Table = []
+    if manifest.get("trials"):
+        tuning_metrics = [Metric.parse(text) for text in manifest["tuning_metrics"]]
+        trials = [_Entry.read(out, names).result(tuning_metrics) for names in manifest["trials"]]
+        tuning = tables.tuning_table(tuning_metrics, trials, results)
+        paths.append(out / "tuning.csv")
+        tables.write_results(paths[-1], tuning_metrics, trials)
+
     panels: Panels = {}
-    for entry in manifest["runs"]:
-        folder = out / entry["folder"]
-        if (folder / files.SUMMARY).exists():
-            run = RunData(folder)
-            panels.setdefault(entry["environment"], {}).setdefault(entry["agent"], []).append(run)
-            results.append(
-                Result(status="finished", values=[metric.value(run) for metric in metrics], **entry)
-            )
-        else:
-            status = "failed" if (folder / files.ERROR).exists() else "unfinished"
-            results.append(Result(status=status, values=[status] * len(metrics), **entry))
-    paths = [out / "results.csv", out / "results.md"]
-    write_results(paths[0], metrics, results)
-    with files.replacing(paths[1]) as partial:
-        partial.write_text(markdown(title, metrics, results), encoding="utf-8")
+    for result, entry in zip(results, entries, strict=True):
+        if entry.data:
+            panels.setdefault(result.environment, {}).setdefault(labels[result.agent], []).append(entry.data)
+    exponents: Table = []
     if panels:
-        paths += [plot_comparison(out / f"{curve}.png", title, curve, panels) for curve in manifest["curves"]]
+        absent = Counter(result.environment for result in results if result.status != "finished")
+        for curve in manifest["curves"]:
+            paths += Comparison(title, curve, band, panels, absent).write(out)
+        if keys := (manifest.get("scaling") or {}) | (scaling or {}):
+            plot = _scaling_plot(out, title, band, {"metric": metrics[0], **keys}, entries, labels)
+            exponents = plot.table()
+            paths += plot.write(out)
         paths += plot_visit_grids(out, panels)
-    return Report(title, summary_table(metrics, results), paths)
+
+    resumed = sum(bool(entry.data and entry.data.summary.get("resumes")) for entry in entries)
+    notes = [f"Runs that were resumed, and so differ from unbroken ones: {resumed:,}."] if resumed else []
+    summary = tables.summary_table(metrics, results)
+    sections = {"Scaling": exponents, "Each seed": tables.seed_table(metrics, results), "Tuning": tuning}
+    with files.replacing(paths[2]) as partial:
+        partial.write_text(tables.markdown(title, summary, notes, sections), encoding="utf-8")
+    return Report(title, summary, tuning, exponents, notes, paths)
+
+
+def _legend_labels(entries: Sequence[_Entry]) -> dict[str, str]:
+    """Each agent's label, with its tuned setting if that is the same in every environment."""
+    settings = defaultdict(set)
+    for entry in entries:
+        settings[entry.names["agent"]].add(entry.names.get("setting", ""))
+    labels = {
+        agent: labelled(agent, min(each) if len(each) == 1 else "tuned") for agent, each in settings.items()
+    }
+    # Two agents under one label would be drawn as one.
+    return labels if len(set(labels.values())) == len(labels) else {agent: agent for agent in labels}
+
+
+def _scaling_plot(
+    out: Path, title: str, band: str, keys: dict[str, Any], entries: Sequence[_Entry], labels: dict[str, str]
+) -> ScalingPlot:
+    if "argument" not in keys:
+        raise ValueError("this experiment has no scaling table; name the argument with --scaling")
+    scaling = Scaling(**keys | {"metric": Metric.parse(keys["metric"])})
+    env_args: dict[str, Any] = {}
+    for entry in entries:
+        environment, folder = entry.names["environment"], out / entry.names["folder"]
+        if environment not in env_args and (folder / files.CONFIG).exists():
+            env_args[environment] = files.read_config(folder)["run"]["env_args"]
+    sizes = scaling.sizes(env_args)
+    series: dict[str, dict[float, list[float | str]]] = defaultdict(lambda: defaultdict(list))
+    for result in (entry.result([scaling.metric]) for entry in entries):
+        if result.environment in sizes:  # else none of its runs has started
+            series[labels[result.agent]][sizes[result.environment]] += result.values
+    return ScalingPlot(title, scaling, band, series)

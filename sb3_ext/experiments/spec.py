@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from fractions import Fraction
 from typing import Any
 
@@ -52,7 +52,10 @@ class Stop:
 
 @dataclass(frozen=True)
 class RunSpec:
-    """One agent on one environment with one seed."""
+    """One agent on one environment with one seed.
+
+    :param full_budget: What schedules such as epsilon's span, if ``budget`` cuts a longer run short.
+    """
 
     agent: str
     env_id: str
@@ -62,6 +65,7 @@ class RunSpec:
     budget: Budget = field(default_factory=lambda: Budget(steps=DEFAULT_STEPS))
     stop: Stop = field(default_factory=Stop)
     eval_episodes: int = DEFAULT_EVAL_EPISODES
+    full_budget: Budget | None = None
 
     def __post_init__(self) -> None:
         check_integer("seed", self.seed, 0, MAX_SEED)
@@ -70,10 +74,15 @@ class RunSpec:
             if name in self.agent_args:
                 raise ValueError(f"{name} belongs to the run and cannot be an agent argument")
 
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data. A run's folder is named by a hash of it, so an unused field is left out."""
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "RunSpec":
-        """The inverse of ``dataclasses.asdict``."""
-        return cls(**{**data, "budget": Budget(**data["budget"]), "stop": Stop(**data["stop"])})
+        """The inverse of ``to_dict``."""
+        budgets = {name: Budget(**data[name]) for name in ("budget", "full_budget") if data.get(name)}
+        return cls(**{**data, **budgets, "stop": Stop(**data["stop"])})
 
 
 def states_needed(target: int | str, n_states: int | None) -> int:

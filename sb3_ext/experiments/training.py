@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,11 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
+from threadpoolctl import threadpool_limits
 
-from sb3_ext.agents.registry import AGENTS
 from sb3_ext.experiments import checkpoints
 from sb3_ext.experiments import folder as files
+from sb3_ext.experiments.agents import agent_class
 from sb3_ext.experiments.building import build_model, make_config, resolve
 from sb3_ext.experiments.environments import count_states, episode_limit, make_env
 from sb3_ext.experiments.evaluation import evaluate
@@ -22,6 +23,7 @@ from sb3_ext.experiments.heatmaps import plot_visits
 from sb3_ext.experiments.plots import plot_run
 from sb3_ext.experiments.records import Records
 from sb3_ext.experiments.spec import DEFAULT_STEPS, Budget, RunSpec, Stop, states_needed
+from sb3_ext.experiments.user_code import with_classes
 
 _POLL_SECONDS = 0.2
 
@@ -32,6 +34,7 @@ class Options:
 
     :param checkpoint_seconds: Time between checkpoints, stretched so that they take under 5% of the run.
     :param keep_checkpoint: Whether a finished run keeps its buffer, and so can be extended.
+    :param restart: Whether a new run replaces an unfinished one in its folder, which is otherwise an error.
     :param lock_seconds: How long to wait for another process to leave the folder.
     :param should_pause: Asked several times a second. If true, the run saves a checkpoint and returns.
     :param on_progress: Called as often, with the specification, the steps taken and the records.
@@ -40,6 +43,7 @@ class Options:
 
     checkpoint_seconds: float = 60.0
     keep_checkpoint: bool = True
+    restart: bool = False
     lock_seconds: float = 0.0
     should_pause: Callable[[], bool] | None = None
     on_progress: Callable[[RunSpec, int, Records], None] | None = None
@@ -64,11 +68,23 @@ def train_run(
     with closing(make_env(spec.env_id, spec.env_args)) as env:
         model = build_model(spec, env)
         config = make_config(spec, env, model)
-        _check_vacant(folder)
+        if not options.restart:
+            _check_vacant(folder)
         with files.locked(folder, options.lock_seconds):
+            if options.restart and not clear_unfinished(folder):
+                return files.read_json(folder / files.SUMMARY)
             _check_vacant(folder)
             files.write_json(folder / files.CONFIG, config)
             return _Session(folder, spec, env, Records(env), options).complete(model)
+
+
+def clear_unfinished(folder: Path) -> bool:
+    """Empty a locked run folder, unless its run has finished. Return whether it was emptied."""
+    if (folder / files.SUMMARY).exists():
+        return False
+    checkpoints.remove(folder)
+    files.clear(folder)
+    return True
 
 
 def _check_vacant(folder: Path) -> None:
@@ -93,7 +109,8 @@ def _resume(folder: Path, options: Options, budget: Budget | None) -> dict[str, 
         if checkpoint is None:
             model = build_model(spec, env)
         else:
-            model = checkpoints.load_model(checkpoint, AGENTS[spec.agent].load_class(), env)
+            with_classes(spec.agent_args)  # imports the modules that the saved model refers to
+            model = checkpoints.load_model(checkpoint, agent_class(spec.agent), env)
             records.load_state_dict(checkpoints.load_records(checkpoint))
             records.resumes += 1
             # Loading reseeds with the run's seed, which would replay its first random numbers.
@@ -106,9 +123,9 @@ def _resume(folder: Path, options: Options, budget: Budget | None) -> dict[str, 
                     f"{folder} has already run {model.num_timesteps:,} steps and {len(records.episodes):,} "
                     f"episodes; the new budget ({budget}) is a total, so give a larger one"
                 )
-            spec = replace(spec, budget=budget)
+            spec = replace(spec, budget=budget, full_budget=None)
             (folder / files.SUMMARY).unlink(missing_ok=True)
-            files.write_json(folder / files.CONFIG, {**config, "run": asdict(spec)})
+            files.write_json(folder / files.CONFIG, {**config, "run": spec.to_dict()})
         return _Session(folder, spec, env, records, options).complete(model)
 
 
@@ -127,6 +144,11 @@ class _Session(BaseCallback):
 
     def complete(self, model: Any) -> dict[str, Any] | None:
         """Train to the end, and write the results with the summary last."""
+        # BLAS rounds differently on more threads, and one changed bit can change a whole run.
+        with threadpool_limits(1, "blas"):
+            return self._complete(model)
+
+    def _complete(self, model: Any) -> dict[str, Any] | None:
         self.model = model
         model.set_logger(Logger(None, [self.records]))
         callbacks = [self.records.visits, self.records, *self.options.callbacks, self]
@@ -156,7 +178,7 @@ class _Session(BaseCallback):
 
     def _steps_to_ask_for(self) -> int:
         """SB3 scales its schedules by this, so for a budget in episodes it is the best estimate."""
-        budget = self.spec.budget
+        budget = self.spec.full_budget or self.spec.budget
         limits = [] if budget.steps is None else [budget.steps - self.model.num_timesteps]
         if budget.episodes is not None and self._episode_limit is not None:
             limits.append((budget.episodes - len(self.records.episodes)) * self._episode_limit)

@@ -1,3 +1,8 @@
+import contextlib
+import os
+import signal
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -34,6 +39,24 @@ def hardexplore(capsys, tmp_path, monkeypatch):
         return SimpleNamespace(status=status, out=out, err=err)
 
     return hardexplore
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Start a command in its own process group, as a terminal would."""
+    processes = []
+
+    def start(line):
+        # Without -P the current folder would be importable, as it is not for the installed command.
+        command = [sys.executable, "-P", "-m", "sb3_ext.cli", *line.split()]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        processes.append(subprocess.Popen(command, cwd=tmp_path, start_new_session=True, **pipes))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        with process, contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
 
 
 @pytest.fixture

@@ -1,11 +1,8 @@
 """Real processes: signals, kills and workers."""
 
-import contextlib
 import json
 import os
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -26,23 +23,6 @@ agents = [{{ name = "dqn", args.learning_starts = 100 }}]
 id = "RandomisedChain-v0"
 args.length = 10
 """
-
-
-@pytest.fixture
-def start(tmp_path):
-    """Start a command in its own process group, as a terminal would."""
-    processes = []
-
-    def start(line):
-        command = [sys.executable, "-m", "sb3_ext.cli", *line.split()]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        processes.append(subprocess.Popen(command, cwd=tmp_path, start_new_session=True, **pipes))
-        return processes[-1]
-
-    yield start
-    for process in processes:
-        with process, contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
 
 
 def wait_for(process, pattern, count=1):
@@ -89,9 +69,9 @@ def test_workers_save_and_leave_when_a_sweep_is_interrupted_or_killed(hardexplor
     output = process.communicate()[0]
     if number == signal.SIGINT:
         assert process.returncode == 130
-        assert output.endswith("The same command carries on.\n")
+        assert "The same command carries on." in output
     assert len(list(Path("runs").rglob("checkpoint-*"))) == 2
-    assert "2 to resume" in hardexplore("run trial.toml --dry-run").out
+    assert "2 to resume" in hardexplore("run trial.toml --resume --dry-run").out
 
 
 def test_two_jobs_give_one_jobs_results_though_a_worker_dies(hardexplore, start, faulty_envs):

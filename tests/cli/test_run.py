@@ -65,7 +65,10 @@ def test_only_what_is_new_or_changed_is_trained(run, hardexplore):
     assert results.read_text() == before
 
 
-def test_an_interrupted_sweep_resumes_its_run_and_starts_the_rest(run, monkeypatch):
+@pytest.mark.parametrize(
+    ("flags", "plan", "resumes"), [("", "1 to start again", 0), ("--resume", "1 to resume", 1)]
+)
+def test_an_interrupted_sweep_finishes_its_run_and_starts_the_rest(run, monkeypatch, flags, plan, resumes):
     step = RandomisedChain.step
 
     def step_and_interrupt(env, action):
@@ -76,8 +79,10 @@ def test_an_interrupted_sweep_resumes_its_run_and_starts_the_rest(run, monkeypat
     monkeypatch.setattr(RandomisedChain, "step", step_and_interrupt)
     two_seeds = FILE.replace("[0]", "[0, 1]").replace('"greedy_return"', '"steps"')
     assert run(two_seeds).status == 130
-    assert "1 to resume, 1 new" in run(two_seeds).out
-    assert [json.loads(path.read_text())["resumes"] for path in sorted(summaries())] == [1, 0]
+    again = run(two_seeds, flags).out
+    assert plan in again
+    assert ("Runs that were resumed" in again) == bool(resumes)
+    assert [json.loads(path.read_text())["resumes"] for path in sorted(summaries())] == [resumes, 0]
     assert list(pd.read_csv("runs/trial/results.csv")["steps"]) == [60, 60]
 
 

@@ -5,8 +5,8 @@ import pytest
 
 from sb3_ext.experiments import folder as files
 from sb3_ext.experiments.metrics import Metric, RunData
-from sb3_ext.experiments.plots import comparison_figure
-from sb3_ext.experiments.report import MANIFEST, write_report
+from sb3_ext.experiments.plots import Comparison
+from sb3_ext.experiments.report import write_report
 from sb3_ext.experiments.tables import summarise
 
 LABEL = "=a|b $^$ ../c"
@@ -68,7 +68,8 @@ def test_a_run_without_a_value_ranks_worst(metric, values, text):
 def test_one_seed_has_no_band_and_three_have_a_median(tmp_path):
     runs = [make_run(tmp_path / str(count), first_seen=range(count)) for count in (1, 2, 4)]
     panels = {"one": {"a": runs[:1]}, "three": {"b": runs, "a": runs}}
-    one, three = comparison_figure("title", "unique_states", panels).axes
+    comparison = Comparison("title", "unique_states", "se", panels, {})
+    one, three = comparison.figure(comparison.lines()).axes
     assert (len(one.collections), len(three.collections)) == (0, 2)
     assert three.lines[0].get_ydata()[-1] == 2
     assert one.lines[0].get_color() == three.lines[1].get_color() != three.lines[0].get_color()
@@ -80,15 +81,18 @@ def test_awkward_labels_stay_text_and_no_run_is_dropped(tmp_path):
     (tmp_path / "1" / files.ERROR).touch()
     runs = [{"environment": LABEL, "agent": LABEL, "seed": seed, "folder": str(seed)} for seed in range(3)]
     manifest = {"title": LABEL, "metrics": ["steps"], "curves": ["return"], "runs": runs}
-    files.write_json(tmp_path / MANIFEST, manifest)
+    files.write_json(tmp_path / files.MANIFEST, manifest)
 
     report = write_report(tmp_path)  # "$^$" would not draw as mathematics
 
     assert report.table[1][:3] == [LABEL, LABEL, "1 of 3 finished"]
     assert [path.name for path in report.paths if path.exists()] == [
         "results.csv",
+        "summary.csv",
         "results.md",
         "return.png",
+        "return.svg",
+        "return.csv",
     ]
     rows = list(csv.DictReader((tmp_path / "results.csv").read_text().splitlines()))
     assert [row["steps"] for row in rows] == ["30", "failed", "unfinished"]

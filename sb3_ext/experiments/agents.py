@@ -1,0 +1,72 @@
+"""A run's agent: one of ours by its name, or any Stable-Baselines3 algorithm as ``module:Class``."""
+
+import inspect
+from typing import Any
+
+import gymnasium as gym
+
+from gym_hardexplore.checks import argument_names, check_arguments, check_choice
+from sb3_ext.agents import registry
+from sb3_ext.experiments.spec import RunSpec
+from sb3_ext.experiments.user_code import load_class, with_classes
+
+
+def is_ours(name: str) -> bool:
+    """Whether ``name`` is meant as one from ``hardexplore list``."""
+    return ":" not in name
+
+
+def agent_class(name: str) -> Any:
+    """The class that builds and loads this agent."""
+    from stable_baselines3.common.base_class import BaseAlgorithm
+
+    if is_ours(name):
+        return registry.AGENTS[check_choice("agent", name, registry.AGENTS)].load_class()
+    cls = load_class(name, "agent")
+    if not issubclass(cls, BaseAlgorithm):
+        raise ValueError(f"agent {name!r} must be a subclass of a Stable-Baselines3 algorithm")
+    return cls
+
+
+def agent_preset(name: str, env_id: str) -> dict[str, Any]:
+    """The shipped overrides, which only our own agents have."""
+    return registry.preset(name, env_id) if is_ours(name) else {}
+
+
+def agent_arguments(spec: RunSpec) -> dict[str, Any]:
+    """The run's arguments, checked by name, over those that the agent's name and preset stand for."""
+    if is_ours(spec.agent):
+        return registry.agent_settings(spec.agent, spec.env_id, **spec.agent_args)
+    check_arguments(spec.agent, spec.agent_args, agent_class(spec.agent))
+    return spec.agent_args
+
+
+def build_agent(spec: RunSpec, env: gym.Env) -> Any:
+    """A new, seeded model."""
+    from stable_baselines3.common.preprocessing import is_image_space
+    from stable_baselines3.common.utils import set_random_seed
+
+    arguments = with_classes(spec.agent_args)
+    if is_ours(spec.agent):
+        return registry.make_agent(spec.agent, env, seed=spec.seed, **arguments)
+    cls, space = agent_class(spec.agent), env.observation_space
+    if "policy" in argument_names(cls):
+        plain = "CnnPolicy" if is_image_space(space) else "MlpPolicy"
+        arguments.setdefault("policy", "MultiInputPolicy" if isinstance(space, gym.spaces.Dict) else plain)
+    # The class may draw random numbers before it reaches SB3's own seeding.
+    set_random_seed(spec.seed)
+    return cls(env=env, seed=spec.seed, **arguments)
+
+
+def agent_settings(spec: RunSpec, model: Any) -> dict[str, Any]:
+    """The model's arguments with their defaults, so that a changed default can be noticed."""
+    if is_ours(spec.agent):
+        return model.settings()
+    names = set(argument_names(type(model))) - {"seed", "env"}
+    defaults = {
+        name: parameter.default
+        for cls in reversed(type(model).__mro__)
+        for name, parameter in inspect.signature(cls.__init__).parameters.items()  # type: ignore[misc]
+        if name in names and isinstance(parameter.default, bool | int | float | str | None)
+    }
+    return defaults | spec.agent_args

@@ -1,0 +1,58 @@
+"""The median over seeds, and how uncertain it is."""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+BANDS = {"se": "standard error", "ci": "95% bootstrap interval", "quartiles": "quartiles"}
+DEFAULT_BAND = "se"
+RESAMPLES = 4_000
+
+
+class Estimate(NamedTuple):
+    """A median and the ends of its band, which are NaN where there is none."""
+
+    median: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+def estimate(values: np.ndarray, band: str) -> Estimate:
+    """The median over the first axis, which is the runs. An infinite value stands for an unsolved run.
+
+    ``se`` is the median plus and minus the standard deviation of its bootstrap distribution, and ``ci``
+    is that distribution's middle 95%.
+    """
+    with np.errstate(invalid="ignore"):  # infinity less infinity is a band that does not exist
+        median = np.median(values, axis=0)
+        if len(values) == 1:
+            low = high = np.full_like(median, np.nan)
+        elif band == "quartiles":
+            low, high = np.quantile(values, [0.25, 0.75], axis=0)
+        else:
+            medians = np.sort(values, axis=0)[_middle_ranks(len(values))].mean(axis=0)
+            if band == "se":
+                error = medians.std(axis=0, ddof=1)
+                low, high = median - error, median + error
+            else:
+                low, high = np.quantile(medians, [0.025, 0.975], axis=0, method="nearest")
+    return Estimate(median, *(np.where(np.isnan(median), np.nan, end) for end in (low, high)))
+
+
+@cache
+def _middle_ranks(runs: int) -> np.ndarray:
+    """The two middle ranks of each resample, shaped (2, resamples).
+
+    A resample's median depends only on these, so one bootstrap serves every point of every curve.
+    """
+    from scipy.stats import bootstrap  # slow to import, and one seed does not need it
+
+    def middle(ranks: np.ndarray, axis: int) -> np.ndarray:
+        return np.moveaxis(np.sort(ranks, axis).take([(runs - 1) // 2, runs // 2], axis), axis, 0)
+
+    ranks = np.arange(runs, dtype=float)  # SciPy refuses an integer statistic
+    result = bootstrap(
+        (ranks,), middle, n_resamples=RESAMPLES, batch=500, method="percentile", random_state=0
+    )
+    return result.bootstrap_distribution.astype(int)

@@ -1,0 +1,26 @@
+"""Choose the best setting of an agent's tuned arguments."""
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean, median
+
+from sb3_ext.experiments.metrics import NOT_APPLICABLE, Metric
+
+# One run's value of each metric: a number, or a word that says why there is none.
+Values = Sequence[float | str]
+
+
+def best_setting(metrics: Sequence[Metric], trials: Mapping[str, Sequence[Values]]) -> str:
+    """The setting with the best median over its runs. A run without a value ranks worst.
+
+    Ties go to the later metrics' medians, then to the means, then to the setting listed first.
+    """
+
+    def costs(setting: str) -> list[float]:
+        columns = []
+        for metric, values in zip(metrics, zip(*trials[setting], strict=True), strict=True):
+            if NOT_APPLICABLE in values:
+                raise ValueError(f"cannot tune by {metric}, which this environment does not report")
+            columns.append([value if metric.worst > 0 else -value for value in metric.ranked(values)])
+        return [*map(median, columns), *map(fmean, columns)]
+
+    return min(trials, key=costs)
