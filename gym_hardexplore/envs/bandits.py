@@ -29,7 +29,7 @@ def unit_vectors(rng: np.random.Generator, count: int, dimension: int) -> np.nda
     return points / np.linalg.norm(points, axis=1, keepdims=True)
 
 
-class _Bandit(gym.Env[np.ndarray, int]):
+class _Bandit(gym.Env):
     """Shows a context for each arm, pays the chosen arm's mean plus Gaussian noise, and terminates.
 
     The observation is the (arms, dimension) matrix of contexts, flattened row by row.
