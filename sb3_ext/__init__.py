@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from sb3_ext.agents.registry import make_agent
     from sb3_ext.bonuses.base import Bonus
     from sb3_ext.callbacks import UniqueStateVisitCallback
+    from sb3_ext.wrappers import IntrinsicRewardWrapper
 
 __all__ = [
     "RNDDQN",
@@ -18,6 +19,7 @@ __all__ = [
     "Bonus",
     "BonusDQN",
     "BootstrappedDQN",
+    "IntrinsicRewardWrapper",
     "UniqueStateVisitCallback",
     "make_agent",
 ]
@@ -28,6 +30,7 @@ _MODULES = {
     "Bonus": "bonuses.base",
     "BonusDQN": "agents.bonus_dqn",
     "BootstrappedDQN": "agents.bootstrapped_dqn",
+    "IntrinsicRewardWrapper": "wrappers",
     "RNDDQN": "agents.bonus_dqn",
     "UniqueStateVisitCallback": "callbacks",
     "make_agent": "agents.registry",
