@@ -55,7 +55,14 @@ def build_agent(spec: RunSpec, env: gym.Env) -> Any:
         arguments.setdefault("policy", "MultiInputPolicy" if isinstance(space, gym.spaces.Dict) else plain)
     # The class may draw random numbers before it reaches SB3's own seeding.
     set_random_seed(spec.seed)
-    return cls(env=env, seed=spec.seed, **arguments)
+    try:
+        return cls(env=env, seed=spec.seed, **arguments)
+    except TypeError:
+        # Checked only after a failure, since the class may take some of these for itself.
+        policy = cls.policy_aliases.get(arguments.get("policy"), arguments.get("policy"))
+        if isinstance(policy, type):
+            check_arguments("policy_kwargs", arguments.get("policy_kwargs") or {}, policy)
+        raise
 
 
 def agent_settings(spec: RunSpec, model: Any) -> dict[str, Any]:

@@ -113,7 +113,7 @@ def _scaling_plot(
 ) -> ScalingPlot:
     if "argument" not in keys:
         raise ValueError("this experiment has no scaling table; name the argument with --scaling")
-    scaling = Scaling(**keys | {"metric": Metric.parse(keys["metric"])})
+    scaling = Scaling(keys["argument"], Metric.parse(keys["metric"]), keys.get("reference"))
     env_args: dict[str, Any] = {}
     for entry in entries:
         environment, folder = entry.names["environment"], out / entry.names["folder"]

@@ -110,6 +110,18 @@ def test_a_failed_run_is_reported_and_the_rest_finish(run, faulty_envs):
         ('[[agents]]\nname = "aprox-rnd"', "did you mean 'approx-rnd'"),
         ('[[agents]]\nname = "approx-rnd"\ngrid.action_coef = [1, -1]', "action_coef=-1"),
         ('[[agents]]\nname = "dqn"\nargs.gama = 0.9', "did you mean 'gamma'"),
+        ('[[agents]]\nname = "rnd"\nargs.bonus_kwargs.embeding_size = 4', "did you mean 'embedding_size'"),
+        ('[[agents]]\nname = "dqn"\nargs.policy_kwargs.net_arc = [4]', "did you mean 'net_arch'"),
+        ('[[agents]]\nname = "dqn"\ntune.gama = [0.9]\n[tuning]\nseeds = [1]', "did you mean 'gamma'"),
+        ('[[agents]]\nname = "stable_baselines3:PP0"', "did you mean 'PPO'"),
+        ('[[agents]]\nname = "stable_baselines3:PPO"\nargs.n_step = 8', "did you mean 'n_steps'"),
+        (
+            '[[agents]]\nname = "stable_baselines3:A2C"\nargs.policy_kwargs.net_arc = [4]',
+            "did you mean 'net_arch'",
+        ),
+        ('[[agents]]\nname = "pathlib:Path"', "subclass of a Stable-Baselines3 algorithm"),
+        ('[[agents]]\nname = "no_such_module:Mine"', "cannot import the module"),
+        ('[[environments]]\nid = "DeepSee-v0"', "did you mean 'DeepSea-v0'"),
         ('[[environments]]\nid = "DeepSea-v0"\nargs.sise = 4', "did you mean 'size'"),
         ('[[environments]]\nid = "CartPole-v1"', "needs an environment with n_states"),
     ],
@@ -118,6 +130,24 @@ def test_a_mistake_in_the_last_run_stops_the_first(run, extra, cause):
     result = run(FILE + extra)
     assert result.status == 2
     assert cause in result.err
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--backend rey", "did you mean 'ray'"),
+        ("--only RandomizedChain-v0", "did you mean 'RandomisedChain-v0'"),
+        ("--address 127.0.0.1:1", "needs --backend ray"),
+        ("--backend ray --resume", "--resume needs --backend local"),
+        ("--quick --steps 5", "--quick sets its own"),
+        ("--seeds 0", "--seeds must be an integer"),
+        ("--steps 0", "steps must be an integer"),
+        ("--jobs 0", "--jobs must be an integer"),
+    ],
+)
+def test_a_mistaken_option_is_refused(run, flags, cause):
+    assert cause in run(FILE, flags).err
     assert not Path("runs").exists()
 
 

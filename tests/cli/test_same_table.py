@@ -25,6 +25,7 @@ needs_ray = pytest.mark.skipif(find_spec("ray") is None, reason="Ray is not inst
 
 AGENT = """
 import os, sys, time
+from pathlib import Path
 from stable_baselines3 import DQN
 
 class Mine(DQN):
@@ -33,9 +34,13 @@ class Mine(DQN):
         if self.num_timesteps == 100 and self.seed == 2 and os.environ.get("HOLD"):
             open("held", "w").close()
             time.sleep(600)
-        if "ray" in sys.modules:
-            self.logger.record("node", sys.modules["ray"].get_runtime_context().get_node_id())
-            self.logger.record("source", __file__)
+        if self.num_timesteps == 100 and (folder := os.environ.get("MEET_IN")):
+            # Each run waits for the other, so that they cannot share a node.
+            Path(folder, sys.modules["ray"].get_runtime_context().get_node_id()).write_text(__file__)
+            for _ in range(1200):
+                if len(os.listdir(folder)) == 2:
+                    break
+                time.sleep(0.1)
 
 class Failing(DQN):
     def _on_step(self):
@@ -136,24 +141,27 @@ def test_two_jobs_killed_and_restarted(hardexplore, start, undisturbed, monkeypa
 
 @needs_ray
 def test_two_ray_nodes(start, undisturbed, ray_home, tmp_path, monkeypatch):
-    write_sweep(tmp_path)
-    for name, value in LOCAL_ENVIRONMENT.items():
+    # Ray shows the driver's current folder to nodes on the same machine, so the module lies elsewhere.
+    own, nodes = tmp_path / "own", tmp_path / "nodes"
+    own.mkdir()
+    nodes.mkdir()
+    write_sweep(own)
+    for name, value in {**LOCAL_ENVIRONMENT, "MEET_IN": str(nodes)}.items():
         monkeypatch.setenv(name, value)
     command = [sys.executable, str(Path(__file__).with_name("two_nodes.py"))]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=ray_home, **pipes) as cluster:
         address, authentication = cluster.stdout.readline().split()
         monkeypatch.setenv("RAY_AUTH_MODE", authentication)
-        process = start(f"run trial.toml --backend ray --address {address}")
+        process = start(f"run own/trial.toml --backend ray --address {address}")
         output = process.communicate()[0]
         assert outside_contacts(cluster.pid) == []
 
     assert process.returncode == 0, output
     assert "Ray: 2 nodes, 2 CPUs" in output
     assert results(tmp_path / "runs/trial") == undisturbed
-    # The nodes were sent the user's module, and did not read it from the driver's folder.
-    logs = [pd.read_csv(path) for path in tmp_path.glob("runs/trial/runs/*/same-table*/*/progress.csv")]
-    assert [log["source"].iloc[-1].startswith(str(tmp_path)) for log in logs] == [False, False]
+    # Both nodes trained, each with the copy of the user's module that it was sent.
+    assert [path.read_text().startswith(ray_home) for path in nodes.iterdir()] == [True, True]
 
 
 @needs_ray

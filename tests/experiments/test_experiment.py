@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import pytest
 
 from sb3_ext.experiments.building import resolve
@@ -88,6 +91,16 @@ def test_windows_line_ends_and_a_byte_order_mark_change_nothing(load):
         ("format = 1", 'format = 1\nmetrics = ["steps_to_states(0.95)"]', "a share such as"),
         ("format = 1", 'format = 1\ncurves = ["returns"]', "did you mean 'return'"),
         ("format = 1", 'format = 1\nstop.states = "101%"', "a share such as"),
+        ("format = 1", 'format = 1\nband = "quartile"', "did you mean 'quartiles'"),
+        ("format = 1", "format = 1\ntuning.seed = [5]", "did you mean 'seeds'"),
+        ("format = 1", "format = 1\ntuning.seeds = [5]", "no agent has a tune table"),
+        ("format = 1", 'format = 1\nscaling.argumnet = "size"', "did you mean 'argument'"),
+        ("format = 1", 'format = 1\nscaling.argument = "length"', "unknown argument in the args of"),
+        ('"dqn"', '"dqn"\ntune.gamma = [0.5]', "tune needs seeds of its own"),
+        ('"dqn"', '"dqn"\ntune.gamma = [0.5]\n[tuning]\nseeds = [1]', "seed 1 is also a tuning seed"),
+        ('"dqn"', '"dqn"\ngird.gamma = [0.5]', "did you mean 'grid'"),
+        ('Chain-v0"', 'Chain-v0"\nlable = "a"', "did you mean 'label'"),
+        ('Chain-v0"', 'Chain-v0"\ngrid.length = [5, 5]', "appears 2 times"),
     ],
 )
 def test_a_mistake_is_named_with_its_file(load, old, new, message):
@@ -99,6 +112,37 @@ def test_a_mistake_is_named_with_its_file(load, old, new, message):
 def test_a_huge_grid_is_refused_before_it_is_multiplied_out(load):
     with pytest.raises(ValueError, match="2,000,000,000,000 runs are more than the limit of 10,000"):
         load(FILE + "".join(f"grid.a{axis} = {list(range(10))}\n" for axis in range(12)))
+
+
+def test_tuning_and_environment_grids_count_towards_the_limits(load):
+    tuned = FILE + f"tune.gamma = {list(range(4_999))}\n[tuning]\nseeds = [2, 3]"
+    experiment = load(tuned)
+    assert len(experiment.trials) + len(experiment.runs) == 10_000
+    with pytest.raises(ValueError, match="10,001 runs are more than the limit"):
+        load(tuned.replace("[0, 1]", "[0, 1, 4]"))
+    with pytest.raises(ValueError, match="61 environments are more than the limit of 60"):
+        load(FILE.replace("[[agents]]", f"grid.length = {list(range(61))}\n[[agents]]"))
+
+
+def test_tuned_values_replace_args_on_the_tuning_seeds_only(load):
+    experiment = load(
+        FILE + "args = { gamma = 0.9, tau = 0.1 }\ntune.gamma = [0.5, 0.6]\n[tuning]\nseeds = [7]"
+    )
+    assert [(run.setting, run.spec.seed, run.spec.agent_args) for run in experiment.trials] == [
+        ("gamma=0.5", 7, {"gamma": 0.5, "tau": 0.1}),
+        ("gamma=0.6", 7, {"gamma": 0.6, "tau": 0.1}),
+    ]
+    assert [(run.spec.seed, run.spec.agent_args["gamma"]) for run in experiment.runs] == [(0, 0.9), (1, 0.9)]
+
+
+def test_the_files_in_the_docs_load(load):
+    page = (Path(__file__).parents[2] / "docs" / "experiments.md").read_text(encoding="utf-8")
+    assert [len(load(text).runs) for text in re.findall(r"```toml\n(.*?)```", page, re.DOTALL)] == [
+        14,
+        6,
+        12,
+        2,
+    ]
 
 
 def test_shares_round_up_exactly():
@@ -123,4 +167,5 @@ def test_a_runs_folder_never_changes_between_versions(load):
 
 @pytest.mark.parametrize("name", shipped_experiments())
 def test_shipped_experiments_name_real_agents_and_arguments(name):
-    assert [resolve(run.spec) for run in load_experiment(name).runs]
+    experiment = load_experiment(name)
+    assert [resolve(run.spec) for run in (*experiment.trials, *experiment.runs)]
