@@ -5,8 +5,9 @@ TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 CPU_TORCH := $(shell grep '^torch==' constraints.txt)+cpu
+OLDEST := $(shell sed -nE 's/^ *"(gymnasium|stable-baselines3)>=([0-9.]+)".*/\1==\2/p' pyproject.toml)
 
-.PHONY: demo test lint
+.PHONY: demo test test-oldest lint
 
 demo: $(VENV)/.installed
 	$(BIN)/hardexplore run demo --jobs 2
@@ -14,10 +15,16 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2
 
+test-oldest: $(VENV)/.installed-dev
+	rm -rf build/oldest
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target build/oldest $(OLDEST)
+	PYTHONPATH="$(CURDIR)/build/oldest" $(BIN)/python -m pytest -n 2
+
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mkdocs build --config-file .ci/mkdocs.yml
 
 # On Linux, PyPI's torch brings gigabytes of CUDA. Look for the CPU build wherever pip is already set
 # to look, then in PyTorch's own index. If neither has it, the last line takes PyPI's.

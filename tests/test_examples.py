@@ -1,0 +1,73 @@
+"""The short examples, each on a tiny budget."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import pandas as pd
+import pytest
+from PIL import Image
+
+from sb3_ext.cli import main
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def run(script, steps):
+    """The script's variables, after running it with this budget in place of its own."""
+    text, count = re.subn(r"learn\([\d_]+", f"learn({steps}", (EXAMPLES / script).read_text("utf-8"))
+    assert count == 1
+    names = {"__name__": "__main__"}
+    exec(compile(text, script, "exec"), names)
+    return names
+
+
+def test_the_quick_start_draws_its_visits(capsys):
+    visits = run("quick_start.py", 300)["visits"]
+    assert capsys.readouterr().out.startswith(f"{visits.unique_states} of 100") and visits.unique_states > 5
+    with Image.open("visits.png") as picture:
+        assert picture.tobytes() == visits.heatmap().tobytes()
+
+
+def test_your_own_environment(capsys):
+    lock = run("own_environment.py", 300)["Lock"]()
+    del gym.registry["Lock-v0"]
+    assert re.fullmatch(r"dqn found [1-9].*\napprox-rnd found [1-9].*\n", capsys.readouterr().out)
+    lock.reset()
+    assert [lock.step(digit)[1:3] for digit in lock.code] == [(0, False)] * 11 + [(1, True)]
+
+
+def test_your_own_bonus_counts_each_step_once():
+    model = run("own_bonus.py", 300)["model"]
+    assert model.bonus.counts.sum() == 300
+    seen, unseen = model.bonus_values([[-0.5, 0.001], [0.6, 0.07]])
+    assert (seen < 1).all() and (unseen == 1).all()
+
+
+def test_ppo_with_rnd_learns_from_the_bonus():
+    rewards = run("ppo_with_rnd.py", 1)["model"].rollout_buffer.rewards
+    assert (rewards[40:100] > 0).all()
+
+
+def test_the_comparison_of_ppos_bonuses_has_a_row_for_each(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["compare", "--steps", "1", "--seeds", "0"])
+    runpy.run_path(str(EXAMPLES / "compare_ppo_bonuses.py"), run_name="__main__")
+    rows = re.findall(r"(\w+): median (\d+) of states \[\2\]", capsys.readouterr().out)
+    assert [name for name, _ in rows] == ["none", "rnd", "count"]
+
+
+def test_the_sweep_gives_a_table_and_a_plot():
+    text = (EXAMPLES / "sweep.toml").read_text("utf-8")
+    Path("sweep.toml").write_text(text.replace("5_000", "210").replace("[0, 1, 2]", "[0]\neval_episodes = 1"))
+    assert main(["run", "sweep.toml"]) == 0
+    results = pd.read_csv("runs/sweep/results.csv")
+    assert results["agent"].nunique() == 3 and (results["unique_states"] > 2).all()
+    with Image.open("runs/sweep/unique_states.png") as plot:
+        assert len(plot.getcolors(2**24)) > 50
