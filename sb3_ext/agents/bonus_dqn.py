@@ -23,7 +23,7 @@ BONUSES: dict[str, type[Bonus]] = {"approx_rnd": ApproxRND, "rnd": RND, "count":
 
 # What the coefficients that are left as None become, by the kind of bonus.
 NO_BONUS = {"action_coef": 0.0, "bootstrap_coef": 0.0, "reward_coef": 0.0, "loop_penalty": 0.0}
-PAIR_BONUS = NO_BONUS | {"action_coef": 1.0, "bootstrap_coef": 1.0, "loop_penalty": 0.1}
+PAIR_BONUS = NO_BONUS | {"action_coef": 3.0, "bootstrap_coef": 3.0, "loop_penalty": 0.2}
 STATE_BONUS = NO_BONUS | {"reward_coef": 0.1, "loop_penalty": 0.1}
 
 # The bonus catches up on the warm-up's transitions this many at a time.
@@ -35,11 +35,13 @@ class BonusDQN(DQNCore):
 
     :param bonus: ``"approx_rnd"``, ``"rnd"``, ``"count"``, a ``Bonus`` subclass, or None for plain DQN
     :param bonus_kwargs: passed to the bonus
-    :param action_coef: act on Q(s, a) + action_coef b(s, a). None is 1, or 0 for a state-only bonus
+    :param action_coef: act on Q(s, a) + action_coef b(s, a). None is 3, or 0 for a state-only bonus
     :param bootstrap_coef: the target's max is over Q(s', a') + bootstrap_coef b(s', a'). None as above
     :param reward_coef: learn from r + reward_coef b. None is 0, or 0.1 for a state-only bonus
     :param loop_penalty: when acting, taken off for each time that this very observation and action
-        have occurred in this episode. None is 0.1, or 0 without a bonus
+        have occurred in this episode. None is 0.2; 0.1 for a state-only bonus, and 0 without one
+    :param scale_with_reward: multiply ``action_coef``, ``bootstrap_coef`` and ``loop_penalty`` by the
+        largest reward seen, if that is above 1, so that finding a large reward does not end exploration
     :param thompson: act on one of approximate RND's k signed errors for a whole episode, not on b
     """
 
@@ -56,6 +58,7 @@ class BonusDQN(DQNCore):
         reward_coef: float | None = None,
         *,
         loop_penalty: float | None = None,
+        scale_with_reward: bool = True,
         thompson: bool = False,
         **kwargs: Any,
     ) -> None:
@@ -64,7 +67,8 @@ class BonusDQN(DQNCore):
         self.bootstrap_coef: Any = bootstrap_coef
         self.reward_coef: Any = reward_coef
         self.loop_penalty: Any = loop_penalty
-        self.thompson = thompson
+        self.scale_with_reward, self.thompson = scale_with_reward, thompson
+        self.optimism_scale = 1.0
         super().__init__(policy, env, **kwargs)
 
     def bonus_values(self, observation: Any) -> np.ndarray:
@@ -115,6 +119,7 @@ class BonusDQN(DQNCore):
             raise ValueError(
                 f"action_coef must be 0 for {type(bonus).__name__}: a state-only bonus cannot rank actions"
             )
+        check_flag("scale_with_reward", self.scale_with_reward)
         if check_flag("thompson", self.thompson) and not (isinstance(bonus, ApproxRND) and bonus.k):
             raise ValueError('thompson=True needs bonus="approx_rnd", with a finite k')
 
@@ -129,18 +134,20 @@ class BonusDQN(DQNCore):
 
     def _action_scores(self, observations: ObservationBatch) -> np.ndarray:
         scores = super()._action_scores(observations)
-        if self.action_coef and self.thompson:
+        coef, penalty = self.optimism_scale * self.action_coef, self.optimism_scale * self.loop_penalty
+        if coef and self.thompson:
             errors = self.bonus.evaluate_errors(observations)
-            scores += self.action_coef * errors[np.arange(len(errors)), :, self._error_rows]
-        elif self.action_coef:
-            scores += self.action_coef * self._bonus_of(observations)
-        if self.loop_penalty:
+            scores += coef * errors[np.arange(len(errors)), :, self._error_rows]
+        elif coef:
+            scores += coef * self._bonus_of(observations)
+        if penalty:
             for row, counts, key in zip(scores, self._episode_counts, observations.keys, strict=True):
-                row -= self.loop_penalty * counts[key]
+                row -= penalty * counts[key]
         return scores
 
     def _bootstrap_optimism(self, observations: ObservationBatch) -> np.ndarray | None:
-        return self.bootstrap_coef * self._bonus_of(observations) if self.bootstrap_coef else None
+        coef = self.optimism_scale * self.bootstrap_coef
+        return coef * self._bonus_of(observations) if coef else None
 
     def _returns(self, windows: Windows) -> np.ndarray:
         returns = super()._returns(windows)
@@ -155,18 +162,27 @@ class BonusDQN(DQNCore):
         return returns + self.reward_coef * (bonuses * windows.weights).sum(1, keepdims=True)
 
     def _start_learning(self, observations: ObservationBatch, indices: np.ndarray) -> None:
+        self._note_rewards(indices)
         if self.bonus is not None:
             self.bonus.start(observations.inputs)
             for start in range(0, len(indices), CATCH_UP_SIZE):
                 self._train_bonus(indices[start : start + CATCH_UP_SIZE])
 
     def _observe(self, indices: np.ndarray) -> None:
+        self._note_rewards(indices)
         if self.loop_penalty:
             buffer = self.replay_buffer
             for counts, index in zip(self._episode_counts, indices.tolist(), strict=True):
                 counts.add(buffer.keys.item(index), buffer.actions.item(index))
         if self.bonus is not None:
             self._train_bonus(indices)
+
+    def _note_rewards(self, indices: np.ndarray) -> None:
+        # VecNormalize has already brought its rewards to the scale that the coefficients suit.
+        normaliser = self._vec_normalize_env
+        if self.scale_with_reward and not (normaliser and normaliser.norm_reward):
+            rewards = self.replay_buffer.rewards.take(indices).tolist()
+            self.optimism_scale = max(self.optimism_scale, *rewards)
 
     def _train_bonus(self, indices: np.ndarray) -> None:
         buffer = self.replay_buffer

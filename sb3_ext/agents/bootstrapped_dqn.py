@@ -39,15 +39,17 @@ class BootstrappedDQN(DQNCore):
         n_members: int = 20,
         prior_scale: float = 5.0,
         prior_l2: float = 0.0,
-        mask_prob: float = 0.5,
+        mask_prob: float = 1.0,
         reward_noise: float = 0.0,
         *,
         learning_rate: float | Schedule = 1e-3,
         batch_size: int = 128,
         gamma: float = 0.99,
+        n_steps: int = 1,
         exploration_final_eps: float = 0.0,
         double_q: bool = False,
         advantage_coef: float = 0.0,
+        recent_fraction: float = 0.0,
         **kwargs: Any,
     ) -> None:
         self.n_members, self.prior_scale, self.prior_l2 = n_members, prior_scale, prior_l2
@@ -58,9 +60,11 @@ class BootstrappedDQN(DQNCore):
             learning_rate=learning_rate,
             batch_size=batch_size,
             gamma=gamma,
+            n_steps=n_steps,
             exploration_final_eps=exploration_final_eps,
             double_q=double_q,
             advantage_coef=advantage_coef,
+            recent_fraction=recent_fraction,
             **kwargs,
         )
 

@@ -42,6 +42,7 @@ _THESIS = {
     },
     "bootstrap_coef": 0.0,
     "loop_penalty": 0.0,
+    "scale_with_reward": False,
 }
 
 AGENTS: dict[str, AgentSpec] = {
@@ -60,11 +61,11 @@ AGENTS: dict[str, AgentSpec] = {
     "approx-rnd-thompson": AgentSpec(
         _APPROX, "approximate RND that acts on one signed error for each episode", {"thompson": True}
     ),
-    "bs": AgentSpec(_ENSEMBLE, "a bootstrapped ensemble", {"prior_scale": 0.0}),
+    "bs": AgentSpec(_ENSEMBLE, "a bootstrapped ensemble", {"prior_scale": 0.0, "mask_prob": 0.5}),
     "bsr": AgentSpec(
         _ENSEMBLE,
         "a bootstrapped ensemble, pulled to its initial weights",
-        {"prior_scale": 0.0, "prior_l2": 1e-4},
+        {"prior_scale": 0.0, "prior_l2": 1e-4, "mask_prob": 0.5},
     ),
     "bsp": AgentSpec(_ENSEMBLE, "a bootstrapped ensemble with random prior networks"),
     "ensemble-rlsvi": AgentSpec(
