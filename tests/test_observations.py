@@ -22,7 +22,8 @@ def test_keys_decode_to_the_same_observations(space):
     codec, batched = ObservationCodec(space), batch_space(space, 4)
     batched.seed(0)
     observations = batched.sample()
-    np.testing.assert_equal(codec.decode(codec.encode(observations)), dict(observations) if space is SPACES[-1] else observations)
+    expected = dict(observations) if space is SPACES[-1] else observations
+    np.testing.assert_equal(codec.decode(codec.encode(observations)), expected)
 
 
 def test_any_mix_of_sparse_and_dense_rows_is_exact_to_the_bit():
