@@ -183,7 +183,7 @@ def _environments(
             fixed.append(("layout", read_layout(path.parent / get(table, "layout", str))))
         budget, stop = get(top | table, "budget", dict), get(top | table, "stop", dict, {})
         _check_keys(budget, ("steps", "episodes"))
-        _check_keys(stop, ("learnt", "states"))
+        _check_keys(stop, ("learnt", "states", "return_above"))
         fields = {"env_id": env_id, "budget": Budget(**budget), "stop": Stop(**stop)}
         for text, items in _points(table, "grid"):
             yield labelled(_label(table, env_id), text), {**fields, "env_args": _arguments(fixed + items)}

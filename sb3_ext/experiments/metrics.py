@@ -28,8 +28,14 @@ _SUMMARY_METRICS = {
     "time_to_learn": False,
     "regret": False,
 }
-_METRICS_WITH_ARGUMENT = {"steps_to_states": False, "states_at_step": True, "first_episode_above": False}
-_EXAMPLES = {"steps_to_states": "95%", "states_at_step": "40000", "first_episode_above": "100"}
+_METRICS_WITH_ARGUMENT = {
+    "steps_to_states": False,
+    "states_at_step": True,
+    "first_episode_above": False,
+    "first_step_above": False,
+    "episodes_above": True,
+}
+_EXAMPLES = {"steps_to_states": "95%", "states_at_step": "40000"}
 
 UNSOLVED = "unsolved"
 NOT_APPLICABLE = "n/a"
@@ -100,9 +106,8 @@ class Metric:
         if name == "steps_to_states" and argument:
             states_needed(argument, 1)
         elif not re.fullmatch(r"[0-9]+" if name == "states_at_step" else r"-?[0-9]+(\.[0-9]+)?", argument):
-            raise ValueError(
-                f"metric {name} needs an argument, as in {name}({_EXAMPLES[name]}), got {text!r}"
-            )
+            example = _EXAMPLES.get(name, "100")
+            raise ValueError(f"metric {name} needs an argument, as in {name}({example}), got {text!r}")
         return cls(name, argument)
 
     def __str__(self) -> str:
@@ -128,7 +133,11 @@ class Metric:
         if self.name == "states_at_step":
             return int(np.searchsorted(run.first_seen, int(self.argument), side="right"))
         above = np.flatnonzero(run.episodes["return"] > float(self.argument))
-        return int(above[0]) + 1 if len(above) else UNSOLVED
+        if self.name == "episodes_above":
+            return len(above)
+        if not len(above):
+            return UNSOLVED
+        return int(run.episodes["step"][above[0]]) if self.name == "first_step_above" else int(above[0]) + 1
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ _POLL_SECONDS = 0.5
 def check_ray(address: str | None) -> None:
     """Fail at once where Ray itself would keep trying for minutes."""
     if find_spec("ray") is None:
-        raise ValueError("--backend ray needs Ray: pip install 'gym-hardexplore[ray]'")
+        raise ValueError("--backend ray needs Ray: in the clone, pip install '.[ray]'")
     if address in (None, "auto"):
         return
     try:

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from fractions import Fraction
 from typing import Any
 
-from gym_hardexplore.checks import check_flag, check_integer
+from gym_hardexplore.checks import check_flag, check_integer, check_number
 
 MAX_SEED = 2**32 - 1
 MAX_STEPS = 10**9
@@ -39,15 +39,23 @@ class Budget:
 
 @dataclass(frozen=True)
 class Stop:
-    """End early once DeepSea is learnt, or this many states (``335``, ``"95%"``, ``"all"``) are seen."""
+    """When to end early.
+
+    :param learnt: At DeepSea's time to learn.
+    :param states: On seeing this many states: ``335``, ``"95%"`` or ``"all"``.
+    :param return_above: After the first training episode with a higher return than this.
+    """
 
     learnt: bool = False
     states: int | str | None = None
+    return_above: float | None = None
 
     def __post_init__(self) -> None:
         check_flag("learnt", self.learnt)
         if self.states is not None:
             states_needed(self.states, 1)
+        if self.return_above is not None:
+            check_number("return_above", self.return_above)
 
 
 @dataclass(frozen=True)

@@ -189,7 +189,10 @@ class _Session(BaseCallback):
             return "learnt"
         if self._states_needed is not None and self.records.visits.unique_states >= self._states_needed:
             return "states"
-        spent = self.spec.budget.spent(self.model.num_timesteps, len(self.records.episodes))
+        episodes, threshold = self.records.episodes, self.spec.stop.return_above
+        if threshold is not None and episodes and episodes[-1][2] > threshold:
+            return "return"
+        spent = self.spec.budget.spent(self.model.num_timesteps, len(episodes))
         return "budget" if spent else None
 
     def _on_step(self) -> bool:
