@@ -12,10 +12,13 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.observations import KEY_OVERHEAD, ObservationCodec
+from sb3_ext.pair_groups import Pair, PairGroups
 
 FORMAT_VERSION = 1
 # Repeats are looked for among this many recent distinct observations, or the buffer's size if less.
 MAX_SHARED_KEYS = 2**16
+# What ``PairGroups`` spends on a transition whose pair is new.
+GROUP_OVERHEAD = 300
 
 
 class Windows(NamedTuple):
@@ -37,12 +40,13 @@ def _discount_tables(gamma: float, n_steps: int) -> tuple[np.ndarray, np.ndarray
 class TransitionBuffer(ReplayBuffer):
     """A replay buffer that keeps each observation once, as a key (see ``ObservationCodec``).
 
-    It adds n-step windows, a bias to recent steps, and a bootstrap mask and reward noise for each
-    transition and ensemble member.
+    It adds n-step windows, biases to recent steps and to rare ones, and a bootstrap mask and reward
+    noise for each transition and ensemble member.
 
     :param n_steps: length of the windows that returns are summed over
     :param gamma: discount within a window
     :param recent_fraction: share of each batch drawn from the last ``recent_steps`` transitions
+    :param distinct_fraction: share of the rest drawn evenly over distinct (observation, action) pairs
     :param n_members: how many masks and noise values a transition has
     :param mask_prob: chance that a member learns from a transition
     :param reward_noise: standard deviation of each member's noise on a reward
@@ -61,6 +65,7 @@ class TransitionBuffer(ReplayBuffer):
         gamma: float = 0.99,
         recent_fraction: float = 0.0,
         recent_steps: int = 1,
+        distinct_fraction: float = 0.0,
         n_members: int = 1,
         mask_prob: float = 1.0,
         reward_noise: float = 0.0,
@@ -75,6 +80,7 @@ class TransitionBuffer(ReplayBuffer):
         self.handle_timeout_termination = handle_timeout_termination
         self.n_steps, self.gamma = n_steps, gamma
         self.recent_fraction, self.recent_steps = recent_fraction, recent_steps
+        self.distinct_fraction = distinct_fraction
         self.n_members, self.mask_prob, self.reward_noise = n_members, mask_prob, reward_noise
         self.check_fits(observation_bytes=0)
 
@@ -91,7 +97,8 @@ class TransitionBuffer(ReplayBuffer):
         self._start_transient_state()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("codec", "rng", "_shared")}
+        transient = ("codec", "rng", "_shared", "_groups")
+        return {name: value for name, value in vars(self).items() if name not in transient}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["format_version"] > FORMAT_VERSION:
@@ -106,10 +113,12 @@ class TransitionBuffer(ReplayBuffer):
         self.codec = ObservationCodec(self.observation_space)
         self.rng = np.random.default_rng()  # an agent puts its own here
         self._shared: dict[bytes, bytes] = {}
+        self._groups: PairGroups | None = None  # built when first drawn from
 
     def check_fits(self, observation_bytes: int) -> None:
         """Refuse a buffer that would outgrow the machine's memory if no observation ever repeated."""
         extras = self.n_members * ((self.mask_prob < 1) + 4 * (self.reward_noise > 0))
+        extras += GROUP_OVERHEAD * (self.distinct_fraction > 0)
         transitions = self.buffer_size * self.n_envs
         needed = transitions * (observation_bytes + KEY_OVERHEAD + extras)
         if needed > (memory := psutil.virtual_memory().total):
@@ -140,6 +149,10 @@ class TransitionBuffer(ReplayBuffer):
         row, previous = self.pos, self.pos - 1
         if len(self._shared) > min(MAX_SHARED_KEYS, self.keys.size):
             self._shared.clear()
+        indices = range(row * self.n_envs, (row + 1) * self.n_envs)
+        if self._groups is not None and self.full:
+            for index in indices:
+                self._groups.drop_oldest(self._pair(index))
         share = self._shared.setdefault
         pairs = zip(self.codec.encode(obs), self.codec.encode(next_obs), strict=True)
         for env, (key, next_key) in enumerate(pairs):
@@ -158,6 +171,9 @@ class TransitionBuffer(ReplayBuffer):
             self.masks[row] = self.rng.random(self.masks.shape[1:]) < self.mask_prob
         if self.noise is not None:
             self.noise[row] = self.rng.normal(0, self.reward_noise, self.noise.shape[1:])
+        if self._groups is not None:
+            for index in indices:
+                self._groups.add(self._pair(index), index)
         self.pos = (row + 1) % self.buffer_size
         self.full = self.full or self.pos == 0
 
@@ -167,15 +183,17 @@ class TransitionBuffer(ReplayBuffer):
         return np.arange(end - min(count, self.size() * self.n_envs), end) % self.keys.size
 
     def draw(self, count: int) -> np.ndarray:
-        """Flat indices of ``count`` random transitions, of which ``recent_fraction`` are recent."""
+        """Flat indices of ``count`` random transitions: recent ones, uniform ones, then distinct ones."""
         stored = self.size() * self.n_envs
         if stored == 0:
             raise ValueError("cannot sample from an empty replay buffer")
-        ages = self.rng.random(count)
         recent = round(count * self.recent_fraction)
+        distinct = round((count - recent) * self.distinct_fraction)
+        ages = self.rng.random(count - distinct)
         ages[:recent] *= min(self.recent_steps, stored)
         ages[recent:] *= stored
-        return (self.pos * self.n_envs - 1 - ages.astype(np.int64)) % self.keys.size
+        indices = (self.pos * self.n_envs - 1 - ages.astype(np.int64)) % self.keys.size
+        return np.concatenate([indices, self._grouped().draw(distinct, self.rng)]) if distinct else indices
 
     def windows(self, starts: np.ndarray) -> Windows:
         """Follow each transition for ``n_steps``, or to its episode's end or the newest step."""
@@ -219,6 +237,17 @@ class TransitionBuffer(ReplayBuffer):
         self.keys.fill(None)
         self.next_keys.fill(None)
         self._shared.clear()
+        self._groups = None
+
+    def _pair(self, index: int) -> Pair:
+        return self.keys.item(index), self.actions.item(index)
+
+    def _grouped(self) -> PairGroups:
+        if self._groups is None:
+            self._groups = PairGroups()
+            for index in self.newest(self.keys.size).tolist():
+                self._groups.add(self._pair(index), index)
+        return self._groups
 
     def _decode(self, keys: np.ndarray) -> Any:
         arrays = self.codec.decode(keys.ravel().tolist())

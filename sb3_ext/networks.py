@@ -116,6 +116,13 @@ class RunningMoments(nn.Module):
         return (self.variance + 1e-12).sqrt()
 
 
+class LeakyReLU(nn.LeakyReLU):
+    """Steep enough below zero that an input which has switched off every unit still learns quickly."""
+
+    def __init__(self) -> None:
+        super().__init__(0.2)
+
+
 class SmallCNN(nn.Module):
     """Two 3x3 convolutions of stride 2, flattened. It takes images of any size, even without channels."""
 

@@ -102,3 +102,35 @@ def test_refusals():
     buffer.format_version += 1
     with pytest.raises(ValueError, match="upgrade gym-hardexplore"):
         pickle.loads(pickle.dumps(buffer))
+
+
+def store(buffer, rows):
+    """Each row has an (observation, action, reward) for each env."""
+    for row in rows:
+        states, actions, rewards = np.array(row, float).T
+        buffer.add(states[:, None], states[:, None], actions, rewards, 0 * rewards, [{}] * len(row))
+
+
+def test_distinct_draws_are_even_over_pairs_and_keep_each_pairs_outcomes_in_proportion():
+    buffer = TransitionBuffer(200, SPACE, ACTIONS, distinct_fraction=1.0)
+    buffer.rng = np.random.default_rng(0)
+    store(buffer, [[(0, 0, step % 4 == 0)] for step in range(100)] + [[(0, 1, 0)], [(5, 0, 0)]])
+    indices = buffer.draw(9000)
+    assert np.bincount(indices.clip(99) - 99) / 9000 == pytest.approx([1 / 3] * 3, abs=0.02)
+    assert buffer.rewards.take(indices[indices < 100]).mean() == pytest.approx(0.25, abs=0.03)
+
+
+@pytest.mark.parametrize("n_envs", [1, 3])
+@pytest.mark.parametrize("n_states", [2, 10, 10**6])
+def test_distinct_draws_follow_a_buffer_that_wraps_and_is_reloaded(n_envs, n_states):
+    rng = np.random.default_rng(0)
+    buffer = TransitionBuffer(12, SPACE, ACTIONS, n_envs=n_envs, distinct_fraction=1.0)
+    for step in range(60):
+        store(buffer, [rng.integers([n_states, 2, 1], size=(n_envs, 3))])
+        if step == 30:
+            buffer = pickle.loads(pickle.dumps(buffer))
+        buffer.rng = rng
+        stored = buffer.size() * n_envs
+        pairs = list(zip(buffer.keys.flat[:stored], buffer.actions.flat[:stored], strict=True))
+        expected = [1 / (pairs.count(pair) * len(set(pairs))) for pair in pairs]
+        assert np.bincount(buffer.draw(3000), minlength=stored) / 3000 == pytest.approx(expected, abs=0.04)

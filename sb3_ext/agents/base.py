@@ -39,6 +39,7 @@ DEFAULT_BUFFER_SIZE = 200_000
 DEFAULT_IMAGE_BUFFER_BYTES = 2 * 10**9
 MAX_BATCH_SIZE = 65_536
 MAX_N_STEPS = 1000
+READING_SETTINGS = ("n_steps", "gamma", "recent_fraction", "recent_steps", "distinct_fraction")
 STOCK_POLICIES: dict[Any, type[MlpPolicy]] = {
     dqn.MlpPolicy: MlpPolicy,
     dqn.CnnPolicy: CnnPolicy,
@@ -53,8 +54,9 @@ class BaseDQN(DQN):
     :param gradient_steps: None is one for each parallel env, which keeps the updates per transition
     :param double_q: let the online network choose the action in the target
     :param advantage_coef: share of the action gap taken off the target (Bellemare et al. 2016)
-    :param loss: ``"huber"`` or ``"mse"``
+    :param loss: ``"mse"`` or ``"huber"``, which all but ignores rare large errors such as a fatal step's
     :param recent_fraction: share of each batch drawn from the last ``recent_steps`` transitions
+    :param distinct_fraction: share of the rest drawn evenly over distinct (observation, action) pairs
     :param input_scale: root mean square of the centred inputs, as measured over the first
         ``learning_starts`` steps; None leaves the inputs as they are
     """
@@ -86,7 +88,7 @@ class BaseDQN(DQN):
         replay_buffer_class: type[TransitionBuffer] | None = None,
         replay_buffer_kwargs: dict[str, Any] | None = None,
         optimize_memory_usage: bool = False,
-        n_steps: int = 3,
+        n_steps: int = 2,
         target_update_interval: int = 4,
         exploration_fraction: float = 0.0,
         exploration_initial_eps: float = 1.0,
@@ -94,9 +96,10 @@ class BaseDQN(DQN):
         max_grad_norm: float = 10.0,
         double_q: bool = True,
         advantage_coef: float = 0.7,
-        loss: str = "huber",
+        loss: str = "mse",
         recent_fraction: float = 0.5,
         recent_steps: int = 500,
+        distinct_fraction: float = 0.0,
         input_scale: float | None = 0.5,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
@@ -141,7 +144,7 @@ class BaseDQN(DQN):
         )
         self.double_q, self.advantage_coef, self.loss = double_q, advantage_coef, loss
         self.recent_fraction, self.recent_steps = recent_fraction, recent_steps
-        self.input_scale = input_scale
+        self.distinct_fraction, self.input_scale = distinct_fraction, input_scale
         self.format_version, self.family = FORMAT_VERSION, self.FAMILY
         self.steps_seen = 0  # unlike num_timesteps, no call to learn() resets it
         self.first_budget = 0
@@ -200,7 +203,7 @@ class BaseDQN(DQN):
             if (saved := getattr(buffer, name)) != (own := getattr(self.replay_buffer, name)):
                 raise ValueError(f"the saved replay buffer was drawn with {name} {saved}, not {own}")
         # How a buffer is read is up to the model that reads it.
-        for name in ("n_steps", "gamma", "recent_fraction", "recent_steps", "device", "rng"):
+        for name in (*READING_SETTINGS, "device", "rng"):
             setattr(buffer, name, getattr(self.replay_buffer, name))
         self.replay_buffer = buffer
 
@@ -251,7 +254,7 @@ class BaseDQN(DQN):
         return {"input_scale": self.input_scale}
 
     def _buffer_settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("n_steps", "gamma", "recent_fraction", "recent_steps")}
+        return {name: getattr(self, name) for name in READING_SETTINGS}
 
     def _saved_settings(self) -> dict[str, Any]:
         """Arguments whose attribute holds something other than what was given."""
@@ -284,7 +287,7 @@ class BaseDQN(DQN):
         frequency: Any = self.train_freq
         check_integer("train_freq", frequency[0] if isinstance(frequency, tuple) else frequency, 1)
         shares = ("tau", "gamma", "exploration_initial_eps", "exploration_final_eps", "recent_fraction")
-        for name in (*shares, "advantage_coef"):
+        for name in (*shares, "distinct_fraction", "advantage_coef"):
             check_number(name, getattr(self, name), 0, 1)
         check_number("exploration_fraction", self.exploration_fraction, 0)
         if self.max_grad_norm != math.inf:

@@ -10,16 +10,18 @@ from gym_hardexplore.checks import check_integer, check_number, check_positive
 from sb3_ext.agents.core import DQNCore
 from sb3_ext.agents.policies import MlpPolicy
 from sb3_ext.buffers import Windows
+from sb3_ext.networks import LeakyReLU
 from sb3_ext.observations import ObservationBatch
 
 MAX_MEMBERS = 1000
 NET_ARCH = [50, 50]
-# Without momentum, Adam can skip the weights of inputs that are zero (see FlatAdam).
-ADAM_BETAS = (0.0, 0.999)
+# Without momentum, Adam can skip the weights of inputs that are zero (see FlatAdam). With this eps its
+# steps shrink as the errors do; the target's max would add any jitter up into false optimism.
+ADAM_SETTINGS = {"betas": (0.0, 0.999), "eps": 2e-4}
 
 
 class BootstrappedDQN(DQNCore):
-    """An ensemble Q_k = f_k + prior_scale p_k, of which one member acts for a whole episode.
+    """An ensemble Q_k = f_k + prior_scale p_k, whose members take turns to act for an episode.
 
     It takes ``BaseDQN``'s arguments too; those named below only have other defaults.
 
@@ -50,10 +52,12 @@ class BootstrappedDQN(DQNCore):
         double_q: bool = False,
         advantage_coef: float = 0.0,
         recent_fraction: float = 0.0,
+        distinct_fraction: float = 1.0,
         **kwargs: Any,
     ) -> None:
         self.n_members, self.prior_scale, self.prior_l2 = n_members, prior_scale, prior_l2
         self.mask_prob, self.reward_noise = mask_prob, reward_noise
+        self.turns_taken = 0
         super().__init__(
             policy,
             env,
@@ -65,6 +69,7 @@ class BootstrappedDQN(DQNCore):
             double_q=double_q,
             advantage_coef=advantage_coef,
             recent_fraction=recent_fraction,
+            distinct_fraction=distinct_fraction,
             **kwargs,
         )
 
@@ -91,9 +96,9 @@ class BootstrappedDQN(DQNCore):
 
     def _policy_settings(self) -> dict[str, Any]:
         settings = super()._policy_settings() | {"n_members": self.n_members, "prior_scale": self.prior_scale}
-        settings["net_arch"] = list(NET_ARCH)
+        settings |= {"net_arch": list(NET_ARCH), "activation_fn": LeakyReLU}
         if "optimizer_class" not in self.policy_kwargs:
-            settings["optimizer_kwargs"] = {"betas": ADAM_BETAS}
+            settings["optimizer_kwargs"] = dict(ADAM_SETTINGS)
         return settings
 
     def _buffer_settings(self) -> dict[str, Any]:
@@ -104,14 +109,16 @@ class BootstrappedDQN(DQNCore):
         super()._setup_model()
         initial = self.q_net.trained_parameters() if self.prior_l2 else []
         self.initial_weights = nn.ParameterList(p.detach().clone() for p in initial).requires_grad_(False)
-        self.active_members = self._rng.integers(self.n_members, size=self.n_envs)
+        self.active_members = np.arange(self.n_envs) % self.n_members
 
     def _action_scores(self, observations: ObservationBatch) -> np.ndarray:
         values = self.learner.values(self.learner.prepare(observations))
         return values[np.arange(len(values)), self.active_members]
 
     def _start_episodes(self, envs: np.ndarray) -> None:
-        self.active_members[envs] = self._rng.integers(self.n_members, size=len(envs))
+        # Taking turns gives each member the longest time to learn from its last episode before its next.
+        self.active_members[envs] = (self.turns_taken + np.arange(len(envs))) % self.n_members
+        self.turns_taken += len(envs)
 
     def _returns(self, windows: Windows) -> np.ndarray:
         returns, noise = super()._returns(windows), self.replay_buffer.noise

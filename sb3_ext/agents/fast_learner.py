@@ -1,4 +1,4 @@
-"""The same steps as ``Learner``, written out in NumPy for ReLU networks on flat inputs.
+"""The same steps as ``Learner``, written out in NumPy for (leaky) ReLU networks on flat inputs.
 
 On networks this small, torch's bookkeeping costs several times as much as the arithmetic. The arrays
 here are views of the torch parameters, so the policy stays an ordinary module.
@@ -51,12 +51,12 @@ def product(inputs: np.ndarray, weight: np.ndarray) -> np.ndarray:
     return outputs
 
 
-def activations(layers: Layers, features: Any) -> list[np.ndarray]:
-    """The features and each layer's output, (batch, members * out). Hidden ones have passed a ReLU."""
+def activations(layers: Layers, features: Any, leak: np.float32) -> list[np.ndarray]:
+    """The features and each layer's output, (batch, members * out). Hidden ones are rectified."""
     outputs = [features]
     for weight, bias in layers:
         if len(outputs) > 1:
-            np.maximum(outputs[-1], 0, out=outputs[-1])
+            np.maximum(outputs[-1], outputs[-1] * leak if leak else 0, out=outputs[-1])
         outputs.append(product(outputs[-1], weight))
         outputs[-1] += bias
     return outputs
@@ -70,6 +70,7 @@ class FastLearner(Learner):
 
     def __init__(self, policy: MlpPolicy) -> None:
         super().__init__(policy)
+        self._leak = np.float32(getattr(policy.activation_fn(), "negative_slope", 0))
         prior = self.online.prior
         self._frozen = [*self.online.scaler.buffers(), *(prior.trained_parameters() if prior else ())]
         self._watched = [*self.parameters, *self.target_parameters, *self._frozen]
@@ -83,13 +84,13 @@ class FastLearner(Learner):
         return Prepared(features, self._priors(batch) if batch.cacheable else self._prior_values(batch))
 
     def values(self, inputs: Prepared) -> np.ndarray:
-        return self._with_prior(activations(self._layers, inputs.features), inputs.prior)
+        return self._with_prior(activations(self._layers, inputs.features, self._leak), inputs.prior)
 
     def target_values(self, inputs: Prepared) -> np.ndarray:
-        return self._with_prior(activations(self._target_layers, inputs.features), inputs.prior)
+        return self._with_prior(activations(self._target_layers, inputs.features, self._leak), inputs.prior)
 
     def forward(self, inputs: Prepared) -> np.ndarray:
-        self._activations: list[Any] = activations(self._layers, inputs.features)
+        self._activations: list[Any] = activations(self._layers, inputs.features, self._leak)
         return self._with_prior(self._activations, inputs.prior)
 
     def descend(self, slopes: np.ndarray, max_norm: float, anchors: Any = None, pull: float = 0.0) -> None:
@@ -140,7 +141,7 @@ class FastLearner(Learner):
             np.matmul(by_member, split(inputs, weight), out=weight_gradient.swapaxes(-1, -2))
             np.add.reduce(signals, 0, out=bias_gradient)
             signals = product(signals, weight)
-            signals *= inputs > 0
+            signals *= np.maximum(inputs > 0, self._leak) if self._leak else inputs > 0
         np.add.reduce(signals, 0, out=self._gradient_layers[0][1])
         return signals
 
@@ -164,7 +165,7 @@ class FastLearner(Learner):
         return values if prior is None else prior + values
 
     def _prior_values(self, batch: ObservationBatch) -> np.ndarray:
-        outputs = activations(self._prior_layers, self._features_of(batch))
+        outputs = activations(self._prior_layers, self._features_of(batch), self._leak)
         return self._with_prior(outputs, None) * np.float32(self.online.prior_scale)
 
     def _features_of(self, batch: ObservationBatch) -> np.ndarray | SparseRows:

@@ -15,7 +15,15 @@ from torch import nn
 
 from gym_hardexplore.checks import check_integer
 from sb3_ext.agents.extractors import DictExtractor, SmallImageExtractor, suits_nature_cnn
-from sb3_ext.networks import DictScaler, FanOutLinear, Inputs, InputScaler, StackedLinear, StackedModule
+from sb3_ext.networks import (
+    DictScaler,
+    FanOutLinear,
+    Inputs,
+    InputScaler,
+    LeakyReLU,
+    StackedLinear,
+    StackedModule,
+)
 
 
 class EnsembleQNetwork(QNetwork):
@@ -133,7 +141,7 @@ class MlpPolicy(DQNPolicy):
 
         extractor = self.q_net.features_extractor
         flattens = type(extractor) in (FlattenExtractor, DictExtractor) and not list(extractor.parameters())
-        self.is_plain_mlp = flattens and self.activation_fn is nn.ReLU
+        self.is_plain_mlp = flattens and self.activation_fn in (nn.ReLU, nn.LeakyReLU, LeakyReLU)
         settings = {"lr": lr_schedule(1), **self.optimizer_kwargs}
         if self.optimizer_class is th.optim.Adam and "foreach" not in settings:
             settings.setdefault("fused", True)

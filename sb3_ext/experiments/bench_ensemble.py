@@ -85,13 +85,14 @@ class MemberLoop:
 
         def network() -> nn.Module:
             widths = [observations[0].numel(), *model.policy.net_arch, int(model.action_space.n)]
-            layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
+            activation = model.policy.activation_fn
+            layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), activation())]
             return nn.Sequential(*layers[:-1])
 
         self.networks = [network() for _ in range(model.n_members)]
         self.priors = [network() for _ in range(model.n_members)]
         self.targets = copy.deepcopy(self.networks)
-        adam = {name: model.policy.optimizer.param_groups[0][name] for name in ("lr", "betas")}
+        adam = {name: model.policy.optimizer.param_groups[0][name] for name in ("lr", "betas", "eps")}
         self._optimisers = [th.optim.Adam(member.parameters(), **adam) for member in self.networks]
 
     def work(self) -> int:
@@ -105,7 +106,7 @@ class MemberLoop:
                 offsets = model.prior_scale * prior(observations)
                 wanted = rewards + discounts * (target(reached) + model.prior_scale * prior(reached)).amax(1)
             values = (network(observations) + offsets).gather(1, actions[:, None]).squeeze(1)
-            loss = (mask * nn.functional.huber_loss(values, wanted, reduction="none")).mean()
+            loss = (mask * (values - wanted).square()).mean()
             optimiser.zero_grad()
             loss.backward()
             nn.utils.clip_grad_norm_(network.parameters(), model.max_grad_norm)

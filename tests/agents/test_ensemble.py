@@ -134,6 +134,25 @@ def test_each_env_follows_its_own_member_for_a_whole_episode(small):
     assert (members[:, 0] != members[:, 1]).mean() > 0.8
 
 
+def test_members_take_turns_and_carry_on_after_loading(small, tmp_path):
+    model = small("bsp", gym.make("DeepSea-v0", size=4))
+    acting = []
+    model.learn(20, callback=lambda *_: acting.append(int(model.active_members[0])) or True)
+    assert acting[::4] == [0, 1, 2, 0, 1]
+    model.save(tmp_path / "model")
+    assert type(model).load(tmp_path / "model").turns_taken == model.turns_taken
+
+
+def test_a_state_that_switches_off_every_unit_still_learns(small):
+    model = small("bsp", gym.make("DeepSea-v0", size=9)).learn(30)
+    first = model.q_net.q_net[0]
+    with th.no_grad():
+        first.bias.fill_(-100)
+    before = first.weight.clone()
+    model.train(1, 32)
+    assert (first.weight != before).any(dim=2).any(dim=0).all()
+
+
 def test_values_and_spread_are_public_and_logged(small):
     model = small("bsp").learn(40)
     states = model.replay_buffer.observations[:, 0]

@@ -92,6 +92,20 @@ def test_an_endless_episode_of_new_states_keeps_a_bounded_table(monkeypatch):
     assert (counts[bytes([19])].tolist(), counts[bytes([0])].tolist()) == ([0, 1], [0, 0])
 
 
+@pytest.mark.parametrize(
+    ("reward", "scales", "factor"), [(7, True, 7), (7, False, 1), (0.5, True, 1), (-7, True, 1)]
+)
+def test_optimism_scales_with_the_largest_reward_above_one(small, reward, scales, factor):
+    env = gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda _: reward)
+    model = small("approx-rnd", env, action_coef=2.0, bootstrap_coef=3.0, scale_with_reward=scales).learn(30)
+    unseen = np.full((1, 4), 0.1, np.float32)
+    batch, bonus = model._batch(model.replay_buffer.codec.encode(unseen)), model.bonus_values(unseen)
+    np.testing.assert_allclose(
+        model._action_scores(batch), model.q_values(unseen) + factor * 2 * bonus, atol=1e-3
+    )
+    np.testing.assert_allclose(model._bootstrap_optimism(batch), factor * 3 * bonus, atol=1e-3)
+
+
 def test_the_defaults_cover_a_chain_that_plain_dqn_cannot():
     def states_seen(agent):
         visits = UniqueStateVisitCallback()

@@ -16,12 +16,12 @@ from sb3_ext.bonuses import pair_table
 
 
 @pytest.mark.parametrize("n_steps", [1, 3])
-@pytest.mark.parametrize("activation", [th.nn.ReLU, th.nn.Tanh])
+@pytest.mark.parametrize("activation", [th.nn.ReLU, th.nn.LeakyReLU, th.nn.Tanh])
 @pytest.mark.parametrize("max_grad_norm", [10.0, 0.01])
 def test_a_bonus_free_update_is_stock_dqns(n_steps, activation, max_grad_norm):
     shared = {"learning_rate": 1e-2, "gamma": 0.9, "max_grad_norm": max_grad_norm, "n_steps": n_steps}
     shared |= {"policy_kwargs": {"activation_fn": activation}, "learning_starts": 999, "device": "cpu"}
-    plain = {"double_q": False, "advantage_coef": 0.0, "input_scale": None}
+    plain = {"double_q": False, "advantage_coef": 0.0, "input_scale": None, "loss": "huber"}
     ours = BonusDQN("MlpPolicy", "CartPole-v1", seed=0, **shared, **plain).learn(100)
     stock = DQN("MlpPolicy", "CartPole-v1", buffer_size=100, **shared)
     stock.set_logger(Logger(None, []))

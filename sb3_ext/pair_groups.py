@@ -1,0 +1,42 @@
+"""Stored transitions grouped by observation and action, to replay rare pairs as often as any."""
+
+import numpy as np
+
+Pair = tuple[bytes, int]
+
+
+class PairGroups:
+    """For each distinct pair, the indices of its transitions. Adding and drawing take constant time."""
+
+    def __init__(self) -> None:
+        self._places: dict[Pair, int] = {}
+        self._pairs: list[Pair] = []
+        self._groups: list[list[int]] = []
+
+    def __len__(self) -> int:
+        return len(self._pairs)
+
+    def add(self, pair: Pair, index: int) -> None:
+        place = self._places.setdefault(pair, len(self))
+        if place == len(self):
+            self._pairs.append(pair)
+            self._groups.append([index])
+        else:
+            self._groups[place].append(index)
+
+    def drop_oldest(self, pair: Pair) -> None:
+        place = self._places[pair]
+        del self._groups[place][0]
+        if not self._groups[place]:
+            # The last pair moves into the gap, so that places stay contiguous.
+            self._pairs[place], self._groups[place] = self._pairs[-1], self._groups[-1]
+            self._places[self._pairs[place]] = place
+            del self._pairs[-1], self._groups[-1], self._places[pair]
+
+    def draw(self, count: int, rng: np.random.Generator) -> list[int]:
+        """A random pair, then a random one of its transitions, which keeps chance outcomes in proportion."""
+        shares = rng.random((2, count))
+        groups = map(self._groups.__getitem__, (shares[0] * len(self)).astype(np.int64).tolist())
+        return [
+            group[int(share * len(group))] for group, share in zip(groups, shares[1].tolist(), strict=True)
+        ]
