@@ -198,7 +198,7 @@ class FastLearner(Learner):
 
     def _rebuild(self) -> None:
         self._gradients = [th.zeros_like(parameter) for parameter in self.parameters]
-        groups = self.parameters, self.target_parameters, self._gradients
+        groups: tuple[list[Any], ...] = self.parameters, self.target_parameters, self._gradients
         self._weights, self._target_weights, self._gradient = map(pack, groups)
         self._layers, self._target_layers, self._gradient_layers = map(layer_views, groups)
         self._gradient_arrays = [gradient.numpy() for gradient in self._gradients]

@@ -40,6 +40,8 @@ class FlatAdam:
     does not grow with the number of inputs. The state then also holds each row's last step.
     """
 
+    _row_steps: np.ndarray | None
+
     def __init__(self, optimizer: th.optim.Optimizer, weights: np.ndarray) -> None:
         self._optimizer, self._weights = optimizer, weights
         self._first = optimizer.param_groups[0]["params"][0]
@@ -122,4 +124,4 @@ class FlatAdam:
         self._first_moment = pack([states[p]["exp_avg"] for p in parameters])
         self._second: np.ndarray = pack([states[p]["exp_avg_sq"] for p in parameters])
         last = states[self._first].get("row_steps")
-        self._row_steps: np.ndarray | None = None if last is None else last.numpy()
+        self._row_steps = None if last is None else last.numpy()

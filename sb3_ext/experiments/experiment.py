@@ -112,7 +112,8 @@ def _parse(data: dict[str, Any], path: Path) -> Experiment:
     check_distinct("environment label", (label for label, _ in environments))
 
     variants: list[_Variant] = []
-    count, quick_args = 0, {}
+    count = 0
+    quick_args: dict[str, Any] = {}
     for table in get_tables(data, "agents"):
         with naming(f"agent {table.get('label', table.get('name', 'without a name'))!r}"):
             _check_keys(table, _AGENT_KEYS)

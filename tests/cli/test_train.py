@@ -1,4 +1,6 @@
 import json
+import pickle
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -29,6 +31,18 @@ def test_train_eval_plot_and_extend(hardexplore):
     assert "already holds a run" in hardexplore("train dqn RandomMaze-v0 --seed 4").err
     assert hardexplore(f"train --resume {folder} --steps 90").status == 0
     assert "after 90 steps" in hardexplore(f"eval {folder} --episodes 1").out
+
+
+def test_a_format_1_run_folder_opens_whole(hardexplore):
+    """Never remake it: it stands for what users have stored."""
+    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "run", "run")
+    episodes = Path("run/episodes.csv").read_text()
+    assert "-0.0075" in hardexplore("eval run").out
+    assert hardexplore("plot run").status == 0
+    assert Path("run/visits.png").exists()
+    assert hardexplore("train --resume run --steps 60").status == 0
+    assert Path("run/episodes.csv").read_text().startswith(episodes)
+    assert pickle.loads(Path("run/checkpoint-60/buffer.pkl").read_bytes()).size() == 60
 
 
 def test_any_gymnasium_id_works(hardexplore):
