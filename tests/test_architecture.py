@@ -14,7 +14,7 @@ LAYERS = [
     ["sb3_ext.classic"],
     ["sb3_ext.callbacks", "sb3_ext.wrappers", "sb3_ext.buffers"],
     ["sb3_ext.bonuses"],
-    ["sb3_ext.observations", "sb3_ext.visit_map"],
+    ["sb3_ext.observations", "sb3_ext.pair_groups", "sb3_ext.visit_map"],
     ["sb3_ext.networks"],
     ["gym_hardexplore.play"],
     ["gym_hardexplore.rendering"],

@@ -84,7 +84,10 @@ class RunSpec:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data. A run's folder is named by a hash of it, so an unused field is left out."""
-        return {name: value for name, value in asdict(self).items() if value is not None}
+        data = {name: value for name, value in asdict(self).items() if value is not None}
+        if self.stop.return_above is None:
+            del data["stop"]["return_above"]
+        return data
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "RunSpec":

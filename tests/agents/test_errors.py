@@ -52,17 +52,21 @@ def test_a_buffer_of_images_that_cannot_fit_is_refused_before_the_first_step(sma
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 @pytest.mark.parametrize("wrap", [lambda venv: venv, VecNormalize])
-@pytest.mark.parametrize("kind", ["reward", "observation"])
+@pytest.mark.parametrize(("kind", "ends"), [("reward", False), ("observation", False), ("observation", True)])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_non_finite_data_is_named_and_never_stored(small, value, wrap, kind):
+def test_non_finite_data_is_named_and_never_stored(small, value, wrap, kind, ends):
     class Spoiled(gym.Wrapper):
         def step(self, action):
             observation, reward, *rest = self.env.step(action)
             if kind == "reward":
                 return observation, value, *rest
-            return observation + np.float32(value), reward, True, False, {}
+            return observation + np.float32(value), reward, ends, False, {}
 
     model = small("approx-rnd", wrap(DummyVecEnv([lambda: Spoiled(gym.make("CartPole-v1"))])))
+    if ends and wrap is VecNormalize and value == np.inf:
+        # VecNormalize clips an episode's last observation before any agent sees it.
+        assert np.isfinite(model.learn(5).replay_buffer.next_observations).all()
+        return
     with pytest.raises(ValueError, match=f"NaN or infinite {kind} at step 1"):
         model.learn(5)
     assert model.replay_buffer.size() == 0

@@ -140,7 +140,10 @@ def test_loading_replaces_what_the_table_held():
         ({"ridge": 0}, "ridge must be"),
         ({"target_noise": -1}, "target_noise must be"),
         ({"k": 10**8}, "GB"),
-        ({"network": nn.Linear(4, 4000), "predictor": "ridge"}, "up to 10,000 parameters"),
+        (
+            {"network": nn.Sequential(nn.Linear(4, 2000), nn.Linear(2000, 2)), "predictor": "ridge"},
+            "up to 10,000 parameters",
+        ),
     ],
 )
 def test_bad_settings_are_named(settings, message):

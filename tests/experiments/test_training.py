@@ -118,7 +118,7 @@ def test_stopping_on_states_ends_at_the_step_of_discovery(tmp_path, target, coun
 
 
 def test_stopping_on_a_return_ends_with_the_first_episode_above_it(tmp_path):
-    spec = RunSpec("dqn", "DeepSea-v0", 0, {"size": 4}, RANDOM, Budget(episodes=500), Stop(return_above=0))
+    spec = RunSpec("dqn", "DeepSea-v0", 1, {"size": 4}, RANDOM, Budget(episodes=500), Stop(return_above=0))
     assert train_run(tmp_path, spec)["ended_by"] == "return"
     *earlier, last = read(tmp_path, "episodes.csv")["return"]
     assert max(earlier) == 0 and last == pytest.approx(0.99)
