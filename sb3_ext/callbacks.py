@@ -171,8 +171,10 @@ class UniqueStateVisitCallback(BaseCallback):
             self.visit_map.add(cell, self.num_timesteps)
         state: Hashable
         if self.key is None and "state_id" in info:
-            state = int(info["state_id"])
-            if state < 0:
+            state = info["state_id"]
+            if isinstance(state, np.generic | np.ndarray):
+                state = state.item()
+            if state == -1:
                 return
         else:
             observation = self._observation(info, batch, index, terminal)

@@ -33,7 +33,7 @@ class InputScaler(nn.Module):
     Without it, the one pixel that moves is drowned by all those that never do. The median, unlike
     the mean, leaves a still background at exactly zero, so sparse changes stay sparse. The entries
     of a vector may have different units, so each is first divided by its range; an image's share one.
-    It does nothing until ``fit`` is called.
+    It does nothing until ``fit`` is called, and then stays fixed.
 
     :param widths: how far each entry can possibly range, shaped like one input; infinite if unknown
     """
@@ -50,6 +50,8 @@ class InputScaler(nn.Module):
         self.register_buffer("scale", th.ones_like(widths))
 
     def fit(self, inputs: th.Tensor) -> None:
+        if self.centre.any() or (self.scale != 1).any():
+            return  # loaded with another model's weights, which make sense only on this scale
         self.centre.copy_(inputs.median(dim=0).values)
         ranges = inputs.amax(dim=0) - inputs.amin(dim=0)
         widest = ranges.max()
@@ -114,6 +116,10 @@ class RunningMoments(nn.Module):
     @property
     def std(self) -> th.Tensor:
         return (self.variance + 1e-12).sqrt()
+
+    def divide(self, values: th.Tensor) -> th.Tensor:
+        """``values`` over the standard deviation, or as they are while all rows so far have been alike."""
+        return values / th.where(self.variance > (1e-3 * self.mean) ** 2, self.std, 1.0)
 
 
 class LeakyReLU(nn.LeakyReLU):

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import is_image_space, preprocess_obs
+from stable_baselines3.common.preprocessing import check_for_nested_spaces, is_image_space, preprocess_obs
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecNormalize
 
@@ -19,6 +19,18 @@ WORD = np.dtype("<u4")
 MIN_SPARSE_WORDS = 256
 # What Python spends on a byte string and its entry in a dictionary.
 KEY_OVERHEAD = 120
+
+
+def check_observation_space(space: spaces.Space) -> None:
+    """Refuse observations that are neither an array nor a flat dictionary of arrays."""
+    check_for_nested_spaces(space)
+    for name, part in space.items() if isinstance(space, spaces.Dict) else [(None, space)]:
+        if not isinstance(part, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+            where = "the observation" if name is None else f"the observation's {name!r}"
+            remedy = "FlattenObservation" if name is None else "FilterObservation"
+            raise ValueError(
+                f"{where} is a {type(part).__name__}, not an array; try gymnasium.wrappers.{remedy}"
+            )
 
 
 class ObservationCodec:

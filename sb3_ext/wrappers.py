@@ -1,6 +1,5 @@
 """Exploration bonuses for any Stable-Baselines3 algorithm, as an addition to the reward."""
 
-import inspect
 import io
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.preprocessing import check_for_nested_spaces, is_image_space
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.save_util import load_from_zip_file, save_to_zip_file
 from stable_baselines3.common.utils import check_for_correct_spaces, get_device
 from stable_baselines3.common.vec_env import (
@@ -30,10 +29,10 @@ from gym_hardexplore.checks import (
     check_number,
     check_positive,
 )
-from sb3_ext.bonuses.base import Bonus
+from sb3_ext.bonuses.base import Bonus, checked_values, default_arguments
 from sb3_ext.bonuses.count import CountBonus
 from sb3_ext.bonuses.rnd import RND
-from sb3_ext.observations import ObservationBatch, ObservationCodec
+from sb3_ext.observations import ObservationBatch, ObservationCodec, check_observation_space
 
 FORMAT_VERSION = 1
 BONUSES: dict[str, type[Bonus]] = {"rnd": RND, "count": CountBonus}
@@ -129,7 +128,7 @@ class IntrinsicRewardWrapper(VecEnvWrapper):
 
     def bonus_values(self, observations: VecEnvObs) -> np.ndarray:
         """b for a batch of observations, before ``coef`` and the cap: (batch, 1), or (batch, actions)."""
-        return self._evaluate(self._batch(self._codec.encode(observations)))
+        return checked_values(self.bonus, self._batch(self._codec.encode(observations)), self.action_space)
 
     def save(self, save_path: str | Path | io.BufferedIOBase) -> None:
         """Write the settings and all that the bonus has learnt to a zip file."""
@@ -176,9 +175,10 @@ class IntrinsicRewardWrapper(VecEnvWrapper):
                 return np.zeros(self.num_envs)
             self._end_warm_up(step)
         if self.bonus.state_only:
-            values = self._evaluate(step.next_observations)[:, 0]
+            values = checked_values(self.bonus, step.next_observations, self.action_space)[:, 0]
         else:
-            values = self._evaluate(step.observations)[np.arange(self.num_envs), step.actions]
+            values = checked_values(self.bonus, step.observations, self.action_space)
+            values = values[np.arange(self.num_envs), step.actions]
         self.bonus.learn(*step)
         return np.minimum(values, self.max_bonus)
 
@@ -188,15 +188,6 @@ class IntrinsicRewardWrapper(VecEnvWrapper):
         for step in self._warm_up:
             self.bonus.learn(*step)
         self._warm_up, self.warmed_up = [], True
-
-    def _evaluate(self, observations: ObservationBatch) -> np.ndarray:
-        values, name = self.bonus.evaluate(observations), type(self.bonus).__name__
-        expected = (len(observations), 1 if self.bonus.state_only else int(spaces.flatdim(self.action_space)))
-        if values.shape != expected:
-            raise ValueError(f"{name} must return shape {expected}, got {values.shape}")
-        if np.isnan(values).any():
-            raise ValueError(f"{name} returned NaN; check that the observations are finite")
-        return values
 
     def _make_bonus(self) -> Bonus:
         kind: Any = BONUSES[self.bonus_type] if isinstance(self.bonus_type, str) else self.bonus_type
@@ -232,13 +223,11 @@ def _check_venv(venv: Any) -> None:
             "put VecNormalize outside IntrinsicRewardWrapper: beneath it, states would never repeat, "
             "and a replay buffer would store rewards without the bonus"
         )
-    if isinstance(venv.observation_space, spaces.Tuple):
-        raise ValueError("Tuple observations are not supported; use gymnasium.wrappers.FlattenObservation")
-    check_for_nested_spaces(venv.observation_space)
+    check_observation_space(venv.observation_space)
 
 
 def _bonus_arguments(bonus: Any, given: dict[str, Any], space: spaces.Space) -> dict[str, Any]:
-    """A named bonus's arguments in full, so that a saved file outlives a change of defaults."""
+    """A named bonus's arguments in full."""
     if isinstance(bonus, type) and issubclass(bonus, Bonus):
         return given
     if not isinstance(bonus, str):
@@ -247,6 +236,5 @@ def _bonus_arguments(bonus: Any, given: dict[str, Any], space: spaces.Space) -> 
         raise ValueError('"approx_rnd" needs a Q-network; use ApproxRNDDQN, or bonus="rnd" here')
     kind = BONUSES[check_choice("bonus", bonus, BONUSES)]
     check_arguments("bonus_kwargs", given, kind)
-    _, _, *options = inspect.signature(kind).parameters.values()
     suited = {"convolutional": is_image_space(space)} if kind is RND else {"state_only": True}
-    return {option.name: option.default for option in options} | suited | given
+    return default_arguments(kind) | suited | given

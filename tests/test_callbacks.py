@@ -133,3 +133,11 @@ def test_counts_carry_on_after_saving_and_loading(tmp_path):
 def test_bad_arguments_are_named(arguments):
     with pytest.raises(ValueError, match=next(iter(arguments))):
         UniqueStateVisitCallback(**arguments)
+
+
+def test_a_state_id_may_be_any_hashable():
+    class Named(Counter):
+        def _observe(self):
+            return super()._observe()[0], {"state_id": ("room", self.state % 2)}
+
+    assert set(walk(Named(), 6)[1].counts) == {("room", 0), ("room", 1)}

@@ -197,6 +197,21 @@ def test_a_file_of_format_1_still_opens():
     assert rewards(env, [0] * 3) == [1.25] * 3
 
 
+def test_an_rnd_file_of_format_1_still_opens():
+    env = IntrinsicRewardWrapper.load(ROOT / "tests" / "fixtures" / "wrapper-rnd.zip", clocks())
+    assert rewards(env, [0] * 3) == pytest.approx([2.221, 3.0402, 4.4337], rel=1e-3)
+
+
+@pytest.mark.skipif(not th.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("bonus", ["rnd", "count"])
+def test_a_bonus_learns_on_cuda_and_loads_on_the_cpu(bonus, tmp_path):
+    env = wrap(bonus, device="cuda")
+    rewards(env, [0] * 66)
+    env.save(tmp_path / "bonus")
+    loaded = IntrinsicRewardWrapper.load(tmp_path / "bonus", clocks(), device="cpu")
+    assert rewards(loaded, [0] * 3) == pytest.approx(rewards(env, [0] * 3), rel=1e-3)
+
+
 def test_files_that_cannot_be_used_say_why(tmp_path, monkeypatch):
     path = tmp_path / "bonus.zip"
     wrap("rnd").save(path)

@@ -20,25 +20,17 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 from stable_baselines3.common.utils import LinearSchedule
 from threadpoolctl import ThreadpoolController
 
-from gym_hardexplore.checks import (
-    argument_names,
-    check_arguments,
-    check_choice,
-    check_flag,
-    check_integer,
-    check_number,
-    check_positive,
-)
+from gym_hardexplore.checks import argument_names, check_choice, check_number
 from sb3_ext.agents.fast_learner import make_learner
 from sb3_ext.agents.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
+from sb3_ext.agents.registry import merged
+from sb3_ext.agents.validation import check_settings, check_spaces
 from sb3_ext.buffers import TransitionBuffer
 from sb3_ext.observations import ObservationCodec
 
 FORMAT_VERSION = 1
 DEFAULT_BUFFER_SIZE = 200_000
 DEFAULT_IMAGE_BUFFER_BYTES = 2 * 10**9
-MAX_BATCH_SIZE = 65_536
-MAX_N_STEPS = 1000
 READING_SETTINGS = ("n_steps", "gamma", "recent_fraction", "recent_steps", "distinct_fraction")
 STOCK_POLICIES: dict[Any, type[MlpPolicy]] = {
     dqn.MlpPolicy: MlpPolicy,
@@ -51,7 +43,7 @@ class BaseDQN(DQN):
     """Stable-Baselines3's DQN arguments, with defaults for exploration, and these besides.
 
     :param buffer_size: None is 200,000, or as many images as fit in 2 GB if that is fewer
-    :param gradient_steps: None is one for each parallel env, which keeps the updates per transition
+    :param gradient_steps: None is one for each parallel env at construction, to keep the update rate
     :param double_q: let the online network choose the action in the target
     :param advantage_coef: share of the action gap taken off the target (Bellemare et al. 2016)
     :param loss: ``"mse"`` or ``"huber"``, which all but ignores rare large errors such as a fatal step's
@@ -111,7 +103,7 @@ class BaseDQN(DQN):
     ) -> None:
         if env is not None:
             env = maybe_make_env(env, verbose)
-            _check_action_space(type(self).__name__, env.action_space)
+            check_spaces(type(self).__name__, env)
         if isinstance(policy, str):
             check_choice("policy", policy, self.policy_aliases)
         super().__init__(
@@ -146,6 +138,7 @@ class BaseDQN(DQN):
         self.recent_fraction, self.recent_steps = recent_fraction, recent_steps
         self.distinct_fraction, self.input_scale = distinct_fraction, input_scale
         self.format_version, self.family = FORMAT_VERSION, self.FAMILY
+        self.policy_defaults = self._policy_defaults()  # saved, so that a file outlives a change of defaults
         self.steps_seen = 0  # unlike num_timesteps, no call to learn() resets it
         self.first_budget = 0
         self.warmed_up = False
@@ -174,7 +167,7 @@ class BaseDQN(DQN):
         frequency: Any = self.train_freq
         settings["policy"] = self.policy_class.__name__
         settings["train_freq"] = [frequency.frequency, frequency.unit.value]
-        settings["policy_kwargs"] = {"net_arch": self.policy.net_arch, **self.policy_kwargs}
+        settings["policy_kwargs"] = {"net_arch": self.policy.net_arch, **self._full_policy_kwargs()}
         return _plain(settings | self._saved_settings())
 
     @classmethod
@@ -186,6 +179,10 @@ class BaseDQN(DQN):
             if "found in the saved file" not in str(error):
                 raise
             raise ValueError(f"{path} holds no model: the zip file is damaged or cut short") from error
+        except KeyError as error:
+            if error.args != ("policy_class",):
+                raise
+            raise ValueError(f"{path} holds no deep agent; is it a classic one, or a wrapper?") from error
 
     def load_replay_buffer(
         self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True
@@ -212,7 +209,7 @@ class BaseDQN(DQN):
             # An optimiser keeps the tensors that it is given, and would go on to change another model's.
             load_path_or_dict = copy.deepcopy(load_path_or_dict)
         super().set_parameters(load_path_or_dict, exact_match, device)
-        # Trained weights only make sense with the scaler that came with them: never fit it again.
+        # Trained weights need no random warm-up, which would also restart the bonus.
         self.warmed_up = self.warmed_up or bool(self.policy.optimizer.state)
 
     def set_random_seed(self, seed: int | None = None) -> None:
@@ -233,7 +230,7 @@ class BaseDQN(DQN):
         self._check_settings()
         # The user's own dictionaries are what gets saved, and compared on loading.
         given = self.policy_kwargs, self.replay_buffer_kwargs
-        self.policy_kwargs = self._policy_settings() | self.policy_kwargs
+        self.policy_kwargs = self._policy_settings() | self._full_policy_kwargs()
         self.replay_buffer_kwargs = self._buffer_settings() | self.replay_buffer_kwargs
         # DQN's own set-up would warn that parallel envs outnumber the short target interval.
         with warnings.catch_warnings():
@@ -249,6 +246,13 @@ class BaseDQN(DQN):
         if not self.steps_seen:
             anneals = self.exploration_fraction > 0
             self.exploration_rate = self.exploration_initial_eps if anneals else self.exploration_final_eps
+
+    def _policy_defaults(self) -> dict[str, Any]:
+        """The ``policy_kwargs`` in which an agent differs from SB3, unless the user gives others."""
+        return {}
+
+    def _full_policy_kwargs(self) -> dict[str, Any]:
+        return merged(self.policy_defaults, self.policy_kwargs)
 
     def _policy_settings(self) -> dict[str, Any]:
         return {"input_scale": self.input_scale}
@@ -275,59 +279,13 @@ class BaseDQN(DQN):
             raise ValueError(f"this file holds a {self.family}; load it with {self.family}.load")
 
     def _check_settings(self) -> None:
-        if not callable(self.learning_rate):
-            check_number("learning_rate", self.learning_rate, 0)
-        check_integer("buffer_size", self.buffer_size, 1)
-        check_number("learning_starts", self.learning_starts, 0)
-        check_integer("batch_size", self.batch_size, 1, MAX_BATCH_SIZE)
-        check_integer("gradient_steps", self.gradient_steps, -1)
-        check_integer("n_steps", self.n_steps, 1, MAX_N_STEPS)
-        check_integer("target_update_interval", self.target_update_interval, 1)
-        check_integer("recent_steps", self.recent_steps, 1)
-        frequency: Any = self.train_freq
-        check_integer("train_freq", frequency[0] if isinstance(frequency, tuple) else frequency, 1)
-        shares = ("tau", "gamma", "exploration_initial_eps", "exploration_final_eps", "recent_fraction")
-        for name in (*shares, "distinct_fraction", "advantage_coef"):
-            check_number(name, getattr(self, name), 0, 1)
-        check_number("exploration_fraction", self.exploration_fraction, 0)
-        if self.max_grad_norm != math.inf:
-            check_positive("max_grad_norm", self.max_grad_norm)
-        if self.input_scale is not None:
-            check_positive("input_scale", self.input_scale)
-        if self.seed is not None:
-            self.seed = check_integer("seed", self.seed, 0, 2**32 - 1)
-        check_flag("double_q", self.double_q)
-        check_choice("loss", self.loss, ("huber", "mse"))
-        for name, parent in (("policy_class", MlpPolicy), ("replay_buffer_class", TransitionBuffer)):
-            if not (isinstance(given := getattr(self, name), type) and issubclass(given, parent)):
-                raise ValueError(
-                    f"{name} must be a subclass of {parent.__module__}.{parent.__name__}, got {given!r}"
-                )
-        check_arguments("policy_kwargs", self.policy_kwargs, self.policy_class)
-        check_arguments("replay_buffer_kwargs", self.replay_buffer_kwargs, self.replay_buffer_class)  # type: ignore[arg-type]
-        owned = {
-            "n_members",
-            "prior_scale",
-            "input_scale",
-            "mask_prob",
-            "reward_noise",
-            *self._buffer_settings(),
-        }
-        if misplaced := owned & {*self.policy_kwargs, *self.replay_buffer_kwargs}:
-            raise ValueError(f"give {min(misplaced)} to the agent itself, not to its policy or buffer")
+        ensemble = {"n_members", "prior_scale", "mask_prob", "reward_noise"}
+        check_settings(self, {"input_scale", *ensemble, *self._buffer_settings()})
 
 
 @cache
 def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
-
-
-def _check_action_space(agent: str, space: spaces.Space) -> None:
-    if not isinstance(space, spaces.Discrete):
-        kind = "continuous" if isinstance(space, spaces.Box) else "not Discrete"
-        raise ValueError(f"{agent} needs a discrete action space, and this one is {kind}: {space}")
-    if space.start != 0:
-        raise ValueError(f"{agent} needs actions that are numbered from 0, got {space}")
 
 
 def _default_buffer_size(space: spaces.Space) -> int:

@@ -1,9 +1,9 @@
 """DQN with an exploration bonus."""
 
-import inspect
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.type_aliases import GymEnv
 from torch import nn
@@ -13,7 +13,7 @@ from sb3_ext.agents.core import DQNCore
 from sb3_ext.agents.loops import EpisodeCounts
 from sb3_ext.agents.policies import MlpPolicy
 from sb3_ext.bonuses.approx_rnd import ApproxRND
-from sb3_ext.bonuses.base import Bonus
+from sb3_ext.bonuses.base import Bonus, checked_values, default_arguments
 from sb3_ext.bonuses.count import CountBonus
 from sb3_ext.bonuses.rnd import RND
 from sb3_ext.buffers import Windows
@@ -71,8 +71,17 @@ class BonusDQN(DQNCore):
         self.optimism_scale = 1.0
         super().__init__(policy, env, **kwargs)
 
+    @classmethod
+    def load(cls, *args: Any, **kwargs: Any) -> Self:
+        if "bonus" in kwargs:
+            raise ValueError("load() cannot change the bonus; to switch it off, set its coefficients to 0")
+        return super().load(*args, **kwargs)
+
     def bonus_values(self, observation: Any) -> np.ndarray:
-        """b for one observation or a batch, as ``predict`` takes them: (..., actions), or (..., 1)."""
+        """b for one observation or a batch, as ``predict`` takes them: (..., actions), or (..., 1).
+
+        Under ``VecNormalize``, give a count bonus the original observation: that is what it counts.
+        """
         if self.bonus is None:
             raise ValueError("this agent has no bonus")
         return self._inspect(self.bonus, observation)
@@ -101,6 +110,11 @@ class BonusDQN(DQNCore):
         if type(extractor) is FlattenExtractor:
             extractor = extractor.flatten  # a bonus can recognise torch's own layer
         network = nn.Sequential(self.q_net.scaler, extractor, *self.q_net.q_net)
+        if kind in BONUSES.values():
+            defaults = default_arguments(kind)
+            if kind is RND and isinstance(self.observation_space, spaces.Box):
+                defaults["convolutional"] = any(isinstance(layer, nn.Conv2d) for layer in network.modules())
+            self.bonus_kwargs = defaults | self.bonus_kwargs
         example = self._batch([bytes(self.replay_buffer.codec.dense_bytes)]).unnormalised().inputs
         bonus = kind.for_agent(
             self.observation_space, self.action_space, network, example, **self.bonus_kwargs
@@ -124,13 +138,7 @@ class BonusDQN(DQNCore):
             raise ValueError('thompson=True needs bonus="approx_rnd", with a finite k')
 
     def _bonus_of(self, observations: ObservationBatch) -> np.ndarray:
-        values = self.bonus.evaluate(observations)
-        expected = (len(observations), 1 if self.bonus.state_only else int(self.action_space.n))
-        if values.shape != expected:
-            raise ValueError(
-                f"{type(self.bonus).__name__} must return shape {expected}, got {tuple(values.shape)}"
-            )
-        return values
+        return checked_values(self.bonus, observations, self.action_space)
 
     def _action_scores(self, observations: ObservationBatch) -> np.ndarray:
         scores = super()._action_scores(observations)
@@ -206,13 +214,7 @@ class BonusDQN(DQNCore):
         super().dump_logs()
 
     def _saved_settings(self) -> dict[str, Any]:
-        if not isinstance(self.bonus_type, str):
-            return {"bonus": self.bonus_type}
-        parameters = inspect.signature(type(self.bonus)).parameters.values()
-        defaults = {
-            p.name: p.default for p in parameters if p.default is not p.empty and p.name != "action_space"
-        }
-        return {"bonus": self.bonus_type, "bonus_kwargs": defaults | self.bonus_kwargs}
+        return {"bonus": self.bonus_type}
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_episode_counts", "_error_rows"]

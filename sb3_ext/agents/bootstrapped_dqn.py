@@ -94,12 +94,14 @@ class BootstrappedDQN(DQNCore):
             check_number(name, getattr(self, name), 0)
         check_number("mask_prob", check_positive("mask_prob", self.mask_prob), 0, 1)
 
-    def _policy_settings(self) -> dict[str, Any]:
-        settings = super()._policy_settings() | {"n_members": self.n_members, "prior_scale": self.prior_scale}
-        settings |= {"net_arch": list(NET_ARCH), "activation_fn": LeakyReLU}
+    def _policy_defaults(self) -> dict[str, Any]:
+        defaults: dict[str, Any] = {"net_arch": list(NET_ARCH), "activation_fn": LeakyReLU}
         if "optimizer_class" not in self.policy_kwargs:
-            settings["optimizer_kwargs"] = dict(ADAM_SETTINGS)
-        return settings
+            defaults["optimizer_kwargs"] = dict(ADAM_SETTINGS)
+        return defaults
+
+    def _policy_settings(self) -> dict[str, Any]:
+        return super()._policy_settings() | {"n_members": self.n_members, "prior_scale": self.prior_scale}
 
     def _buffer_settings(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in ("n_members", "mask_prob", "reward_noise")}

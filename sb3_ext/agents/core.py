@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.agents import targets
 from sb3_ext.agents.base import BaseDQN
+from sb3_ext.agents.validation import check_normaliser
 from sb3_ext.buffers import Windows
 from sb3_ext.observations import ObservationBatch, merge_duplicates
 
@@ -166,6 +167,7 @@ class DQNCore(BaseDQN):
     def _setup_learn(
         self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any
     ) -> tuple[int, BaseCallback]:
+        check_normaliser(self._vec_normalize_env, self.get_env())
         resets_envs = reset_num_timesteps or self._last_obs is None
         self.first_budget = self.first_budget or total_timesteps
         setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args)

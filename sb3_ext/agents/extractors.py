@@ -19,11 +19,18 @@ def suits_nature_cnn(space: Any) -> bool:
 
 
 class SmallImageExtractor(BaseFeaturesExtractor):
-    """``SmallCNN``, for images that are small or not uint8."""
+    """``SmallCNN``, for images that are small or not uint8.
 
-    def __init__(self, observation_space: spaces.Space, channels: int = 16) -> None:
+    :param features_dim: if given, a linear layer of this width follows, as in ``NatureCNN``
+    """
+
+    def __init__(
+        self, observation_space: spaces.Space, channels: int = 16, features_dim: int | None = None
+    ) -> None:
         cnn = SmallCNN(observation_space.shape or (), channels)
-        super().__init__(observation_space, cnn.out_features)
+        super().__init__(observation_space, features_dim or cnn.out_features)
+        if features_dim:
+            cnn.layers.extend([nn.Linear(cnn.out_features, features_dim), nn.ReLU()])
         self.cnn = cnn
 
     def forward(self, observations: th.Tensor) -> th.Tensor:

@@ -87,26 +87,39 @@ def agent_settings(name: str, env_id: str | None, /, **overrides: Any) -> dict[s
     """The agent's own settings, then its preset, then ``overrides``. Nested dictionaries are merged."""
     spec = AGENTS[check_choice("agent", name, AGENTS)]
     check_arguments(name, overrides, spec.load_class())
-    return _merged(_merged(copy.deepcopy(spec.settings), preset(name, env_id)), overrides)
+    return merged(merged(copy.deepcopy(spec.settings), preset(name, env_id)), overrides)
 
 
 def make_agent(name: str, env: Any, **overrides: Any) -> Any:
     """Build an agent by its name, with its preset for ``env``: an environment, a ``VecEnv`` or an id."""
-    from stable_baselines3.common.preprocessing import is_image_space
-
     if isinstance(env, str):
         env = gym.make(env)
-    env_spec = env.spec if isinstance(env, gym.Env) else env.get_attr("spec", 0)[0]
-    env_id = env_spec.id if env_spec else None
-    settings = agent_settings(name, env_id, **overrides)
-    if applied := preset(name, env_id):
-        logger.info("%s uses its preset for %s: %s", name, env_id, applied)
-    if name in CLASSIC_AGENTS:
-        return AGENTS[name].load_class()(env=env, **settings)
-    if isinstance(env.observation_space, gym.spaces.Dict):
-        settings.setdefault("policy", "MultiInputPolicy")
-    settings.setdefault("policy", "CnnPolicy" if is_image_space(env.observation_space) else "MlpPolicy")
+    if applied := preset(name, _id_of(env)):
+        # The lowest level that Python shows without any set-up.
+        logger.warning("%s uses its preset for %s: %s", name, _id_of(env), applied)
+    return make_quietly(name, env, **overrides)
+
+
+def make_quietly(name: str, env: Any, /, **overrides: Any) -> Any:
+    """``make_agent``, for callers that have an environment and report the preset themselves."""
+    settings = agent_settings(name, _id_of(env), **overrides)
+    if name not in CLASSIC_AGENTS:
+        settings.setdefault("policy", policy_for(env.observation_space))
     return AGENTS[name].load_class()(env=env, **settings)
+
+
+def policy_for(space: gym.Space) -> str:
+    """The name of the policy that suits these observations."""
+    from stable_baselines3.common.preprocessing import is_image_space
+
+    if isinstance(space, gym.spaces.Dict):
+        return "MultiInputPolicy"
+    return "CnnPolicy" if is_image_space(space) else "MlpPolicy"
+
+
+def _id_of(env: Any) -> str | None:
+    spec = env.spec if isinstance(env, gym.Env) else env.get_attr("spec", 0)[0]
+    return spec.id if spec else None
 
 
 @cache
@@ -114,9 +127,10 @@ def _presets() -> dict[str, Any]:
     return tomllib.loads(files(__package__).joinpath("presets.toml").read_text("utf-8"))
 
 
-def _merged(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    merged = dict(base)
+def merged(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """``base | overrides``, and likewise inside the dictionaries that both have."""
+    result = dict(base)
     for key, value in overrides.items():
         both_nested = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = _merged(base[key], value) if both_nested else value
-    return merged
+        result[key] = merged(base[key], value) if both_nested else value
+    return result

@@ -188,8 +188,7 @@ class ApproxRND(Bonus):
     def _score(self, squared_error: th.Tensor) -> th.Tensor:
         if self.error_moments is None:
             return squared_error.sqrt_()
-        # One error has no spread to divide by.
-        return squared_error / self.error_moments.std if self.error_moments.count > 1 else squared_error
+        return self.error_moments.divide(squared_error)
 
     def _find(self, batch: KeyedBatch) -> Any:
         """The batch's places in the table. A table that fills up is given up for good."""

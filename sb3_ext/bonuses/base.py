@@ -1,5 +1,6 @@
 """The interface that every bonus has."""
 
+import inspect
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -98,6 +99,23 @@ class Bonus(SavesOptimisers):
     def learn(self, batch: KeyedBatch, actions: np.ndarray, next_batch: KeyedBatch) -> None:
         """``update`` as agents call it. Override it to make use of the observations' keys."""
         self.update(batch.inputs, to_device(actions, batch.device), next_batch.inputs)
+
+
+def checked_values(bonus: Bonus, batch: KeyedBatch, action_space: Any) -> np.ndarray:
+    """``bonus.evaluate``, refusing what would silently spoil acting or learning."""
+    values = bonus.evaluate(batch)
+    expected = (len(batch.keys), 1 if bonus.state_only else int(action_space.n))
+    if values.shape != expected:
+        raise ValueError(f"{type(bonus).__name__} must return shape {expected}, got {tuple(values.shape)}")
+    if np.count_nonzero(np.isnan(values)):
+        raise ValueError(f"{type(bonus).__name__} returned NaN; check that the observations are finite")
+    return values
+
+
+def default_arguments(kind: type[Bonus]) -> dict[str, Any]:
+    """A shipped bonus's options. They are saved in full, so that a file outlives a change of defaults."""
+    _, _, *options = inspect.signature(kind).parameters.values()
+    return {option.name: option.default for option in options}
 
 
 class Waiting(nn.Module):

@@ -1,7 +1,6 @@
 """Random network distillation (Burda et al. 2018)."""
 
 from collections.abc import Sequence
-from typing import Any, Self
 
 import torch as th
 from gymnasium import spaces
@@ -56,19 +55,6 @@ class RND(Bonus):
         rate = check_positive("learning_rate", learning_rate)
         self.optimiser = th.optim.Adam(self.predictor.parameters(), lr=rate)
 
-    @classmethod
-    def for_agent(
-        cls,
-        observation_space: spaces.Space,
-        action_space: spaces.Discrete,
-        network: nn.Module,
-        example: Inputs,
-        **kwargs: Any,
-    ) -> Self:
-        has_convolutions = any(isinstance(layer, nn.Conv2d) for layer in network.modules())
-        kwargs.setdefault("convolutional", has_convolutions and isinstance(observation_space, spaces.Box))
-        return cls(observation_space, action_space, **kwargs)
-
     def start(self, observations: Inputs) -> None:
         rows = flatten_inputs(observations)
         self.input_moments.update(rows)
@@ -77,7 +63,7 @@ class RND(Bonus):
 
     @th.no_grad()
     def forward(self, observations: Inputs) -> th.Tensor:
-        return (self._errors(flatten_inputs(observations)) / self.error_moments.std).unsqueeze(1)
+        return self.error_moments.divide(self._errors(flatten_inputs(observations))).unsqueeze(1)
 
     @th.enable_grad()
     def update(self, observations: Inputs, actions: th.Tensor, next_observations: Inputs) -> None:

@@ -235,8 +235,10 @@ class ClassicAgent(BaseAlgorithm):
         data, parameters, _ = load_from_zip_file(
             path, device="cpu", custom_objects=custom_objects, print_system_info=print_system_info
         )
-        if data is None or data.get("agent") != cls._shipped_name():
-            raise ValueError(f"{path} holds {(data or {}).get('agent', 'another agent')}, not {cls.__name__}")
+        if data is None:
+            raise ValueError(f"{path} holds no agent: the zip file is damaged or cut short")
+        if data.get("agent") != cls._shipped_name():
+            raise ValueError(f"{path} holds {data.get('agent', 'another agent')}, not {cls.__name__}")
         if data["format_version"] > FORMAT_VERSION:
             raise ValueError(
                 f"{path} has format version {data['format_version']}, and this release reads up to "

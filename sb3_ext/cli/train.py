@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING
 from gym_hardexplore.checks import check_positive
 from sb3_ext.cli.options import add_env_options, env_arguments, parse_pairs
 from sb3_ext.cli.printing import preset_line, print_values, progress_bar
-from sb3_ext.experiments.spec import DEFAULT_EVAL_EPISODES, DEFAULT_STEPS, Budget, RunSpec, Stop
+from sb3_ext.experiments.spec import (
+    DEFAULT_CHECKPOINT_SECONDS,
+    DEFAULT_EVAL_EPISODES,
+    DEFAULT_STEPS,
+    Budget,
+    RunSpec,
+    Stop,
+)
 
 if TYPE_CHECKING:
     from sb3_ext.experiments.records import Records
@@ -47,7 +54,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"final greedy episodes (default {DEFAULT_EVAL_EPISODES})",
     )
-    add("--checkpoint-every", type=float, default=60.0, metavar="SECONDS", help="default 60")
+    add(
+        "--checkpoint-every",
+        type=float,
+        default=DEFAULT_CHECKPOINT_SECONDS,
+        metavar="SECONDS",
+        help="default %(default)g",
+    )
     add("--render", action="store_true", help="show the visit heatmap growing, in a window")
 
 

@@ -43,16 +43,14 @@ def agent_arguments(spec: RunSpec) -> dict[str, Any]:
 
 def build_agent(spec: RunSpec, env: gym.Env) -> Any:
     """A new, seeded model."""
-    from stable_baselines3.common.preprocessing import is_image_space
     from stable_baselines3.common.utils import set_random_seed
 
     arguments = with_classes(spec.agent_args)
     if is_ours(spec.agent):
-        return registry.make_agent(spec.agent, env, seed=spec.seed, **arguments)
-    cls, space = agent_class(spec.agent), env.observation_space
+        return registry.make_quietly(spec.agent, env, seed=spec.seed, **arguments)
+    cls = agent_class(spec.agent)
     if "policy" in argument_names(cls):
-        plain = "CnnPolicy" if is_image_space(space) else "MlpPolicy"
-        arguments.setdefault("policy", "MultiInputPolicy" if isinstance(space, gym.spaces.Dict) else plain)
+        arguments.setdefault("policy", registry.policy_for(env.observation_space))
     # The class may draw random numbers before it reaches SB3's own seeding.
     set_random_seed(spec.seed)
     try:

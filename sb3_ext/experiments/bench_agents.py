@@ -12,7 +12,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 from gym_hardexplore.envs.finite import FiniteEnv
-from sb3_ext.agents.registry import make_agent
+from sb3_ext.agents.registry import make_quietly
 from sb3_ext.experiments.timing import Comparison, Work, compare
 
 STEPS = 100
@@ -68,7 +68,7 @@ def measure(seconds: float) -> list[Comparison]:
 
 def build_pair(agent: str, env_id: str) -> tuple[Any, DQN]:
     """Our agent with its preset, and a stock DQN with its settings, both past their warm-up."""
-    ours = make_agent(agent, gym.make(env_id), seed=0, device="cpu", exploration_fraction=0.0)
+    ours = make_quietly(agent, gym.make(env_id), seed=0, device="cpu", exploration_fraction=0.0)
     network = {"net_arch": ours.policy.net_arch, "activation_fn": ours.policy.activation_fn}
     if env_id == "RandomMaze-v0":
         network = {"net_arch": [400, 200], "features_extractor_class": PublishedMazeExtractor}

@@ -9,7 +9,7 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_ext.agents.registry import make_agent
+from sb3_ext.agents.registry import make_quietly
 from sb3_ext.experiments.bench_agents import Transition, sample_transitions, warm_up
 from sb3_ext.experiments.timing import Comparison, Work, compare
 
@@ -39,7 +39,7 @@ def build_ensemble(task: str) -> tuple[Any, list[Transition]]:
     """``bsp`` at the benchmark's sizes and past its warm-up, and the transitions added to its buffer."""
     env_id, arguments = TASKS[task]
     sizes = {"n_members": MEMBERS, "batch_size": BATCH_SIZE, "policy_kwargs": {"net_arch": list(NET_ARCH)}}
-    model = make_agent("bsp", gym.make(env_id, **arguments), seed=0, device="cpu", **sizes)
+    model = make_quietly("bsp", gym.make(env_id, **arguments), seed=0, device="cpu", **sizes)
     data = sample_transitions(gym.make(env_id, **arguments))
     warm_up(model, data)
     return model, data

@@ -44,13 +44,15 @@ def save(folder: Path, model: Any, records: dict[str, Any]) -> None:
 
 def load_records(checkpoint: Path) -> dict[str, Any]:
     """The records that were given to ``save``."""
-    with (checkpoint / _RECORDS).open("rb") as file:
-        return pickle.load(file)
+    try:
+        return pickle.loads((checkpoint / _RECORDS).read_bytes())
+    except (pickle.UnpicklingError, EOFError) as error:
+        raise ValueError(f"{checkpoint / _RECORDS} is damaged or cut short: {error}") from None
 
 
-def load_model(checkpoint: Path, agent_class: Any, env: Any) -> Any:
+def load_model(checkpoint: Path, agent_class: Any, env: Any, device: str = "auto") -> Any:
     """The model, with its replay buffer if it has one."""
-    model = agent_class.load(checkpoint / MODEL, env=env)
+    model = agent_class.load(checkpoint / MODEL, env=env, device=device)
     if getattr(model, "replay_buffer", None) is not None:
         model.load_replay_buffer(checkpoint / _BUFFER)
     return model

@@ -1,5 +1,6 @@
 """The greedy policy's performance on fresh episodes."""
 
+from contextlib import closing
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -44,7 +45,8 @@ def load_run(folder: Path) -> tuple[RunSpec, Any]:
     if source is None or not (source / MODEL).exists():
         raise ValueError(f"{folder} holds no model; try: hardexplore train --resume {folder}")
     with_classes(spec.agent_args)  # imports the modules that the saved model refers to
-    return spec, agent_class(spec.agent).load(source / MODEL)
+    with closing(make_env(spec.env_id, spec.env_args)) as env:  # so that loading checks the spaces
+        return spec, agent_class(spec.agent).load(source / MODEL, env=env)
 
 
 def _play(model: Any, env: gym.Env) -> tuple[float, bool, dict[str, Any]]:

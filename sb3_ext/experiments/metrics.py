@@ -61,11 +61,22 @@ class RunData:
 
     @cached_property
     def episodes(self) -> pd.DataFrame:
-        return pd.read_csv(self.folder / files.EPISODES, dtype=float)
+        return self._table(files.EPISODES, "episodes")
 
     @cached_property
     def first_seen(self) -> np.ndarray:
-        return pd.read_csv(self.folder / files.STATES, dtype=float)["step"].to_numpy()
+        return self._table(files.STATES, "unique_states")["step"].to_numpy()
+
+    def _table(self, name: str, count: str | None = None) -> pd.DataFrame:
+        """A CSV file, which must have as many rows as the summary's ``count``."""
+        path = self.folder / name
+        try:
+            table = pd.read_csv(path, dtype=float)
+        except ValueError as error:
+            raise ValueError(f"{path} is damaged: {error}") from None
+        if count and len(table) < self.summary[count]:
+            raise ValueError(f"{path} is cut short: it has {len(table):,} of {self.summary[count]:,} rows")
+        return table
 
     def curve(self, name: str, axis: str, grid: np.ndarray) -> np.ndarray:
         """The curve at each of the steps or episodes in ``grid``. After the run's end it stays level."""
@@ -77,7 +88,7 @@ class RunData:
         if name == "return":
             steps, values = self.episodes["step"], self.episodes["return"].rolling(RETURN_WINDOW, 1).mean()
         elif "regret" in self.summary:
-            table = pd.read_csv(self.folder / files.REGRET, dtype=float)
+            table = self._table(files.REGRET)
             steps, values = table["step"], table["regret"]
         else:
             return np.full(len(grid), np.nan)

@@ -22,7 +22,14 @@ from sb3_ext.experiments.evaluation import evaluate
 from sb3_ext.experiments.heatmaps import plot_visits
 from sb3_ext.experiments.plots import plot_run
 from sb3_ext.experiments.records import Records
-from sb3_ext.experiments.spec import DEFAULT_STEPS, Budget, RunSpec, Stop, states_needed
+from sb3_ext.experiments.spec import (
+    DEFAULT_CHECKPOINT_SECONDS,
+    DEFAULT_STEPS,
+    Budget,
+    RunSpec,
+    Stop,
+    states_needed,
+)
 from sb3_ext.experiments.user_code import with_classes
 
 _POLL_SECONDS = 0.2
@@ -41,7 +48,7 @@ class Options:
     :param callbacks: Further SB3 callbacks. One that stops training pauses the run.
     """
 
-    checkpoint_seconds: float = 60.0
+    checkpoint_seconds: float = DEFAULT_CHECKPOINT_SECONDS
     keep_checkpoint: bool = True
     restart: bool = False
     lock_seconds: float = 0.0
@@ -110,7 +117,8 @@ def _resume(folder: Path, options: Options, budget: Budget | None) -> dict[str, 
             model = build_model(spec, env)
         else:
             with_classes(spec.agent_args)  # imports the modules that the saved model refers to
-            model = checkpoints.load_model(checkpoint, agent_class(spec.agent), env)
+            device = spec.agent_args.get("device", "auto")
+            model = checkpoints.load_model(checkpoint, agent_class(spec.agent), env, device)
             records.load_state_dict(checkpoints.load_records(checkpoint))
             records.resumes += 1
             # Loading reseeds with the run's seed, which would replay its first random numbers.

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch as th
 from stable_baselines3 import HerReplayBuffer
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 from sb3_ext import Bonus, make_agent
 
@@ -72,16 +72,40 @@ def test_non_finite_data_is_named_and_never_stored(small, value, wrap, kind, end
     assert model.replay_buffer.size() == 0
 
 
-def test_a_users_bonus_of_the_wrong_shape(small):
-    class Flat(Bonus):
+@pytest.mark.parametrize(
+    ("space", "message"),
+    [
+        (
+            gym.spaces.Dict(x=gym.spaces.Discrete(2), mission=gym.spaces.Text(9)),
+            "'mission' is a Text.*Filter",
+        ),
+        (gym.spaces.Tuple([gym.spaces.Discrete(2)] * 2), "is a Tuple.*Flatten"),
+    ],
+)
+def test_observations_that_are_not_arrays(small, noise_env, space, message):
+    with pytest.raises(ValueError, match=message):
+        small("approx-rnd", noise_env(space))
+
+
+def test_a_frame_stack_outside_the_normaliser(small):
+    stacked = VecFrameStack(VecNormalize(DummyVecEnv([lambda: gym.make("CartPole-v1")])), 2)
+    with pytest.raises(ValueError, match="put VecNormalize outside"):
+        small("dqn", stacked).learn(20)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"), [(th.zeros(1), r"must return shape \(1, 2\)"), (th.full((1, 2), np.nan), "NaN")]
+)
+def test_a_users_faulty_bonus(small, values, message):
+    class Faulty(Bonus):
         def forward(self, observations):
-            return observations.sum(1)
+            return values
 
         def update(self, observations, actions, next_observations):
             pass
 
-    with pytest.raises(ValueError, match=r"Flat must return shape \(1, 2\)"):
-        small("dqn", bonus=Flat).learn(20)
+    with pytest.raises(ValueError, match=f"Faulty.*{message}"):
+        small("dqn", bonus=Faulty).learn(20)
 
 
 def test_a_run_that_diverges_says_so(small):

@@ -120,8 +120,7 @@ def test_the_defaults_cover_a_chain_that_plain_dqn_cannot():
 def test_presets_apply_in_make_agent_only_and_overrides_win(caplog):
     env = gym.make("RandomMaze-v0")
     preset = registry.preset("approx-rnd", "RandomMaze-v0")["train_freq"]
-    with caplog.at_level("INFO"):
-        assert make_agent("approx-rnd", env).train_freq.frequency == preset
+    assert make_agent("approx-rnd", env).train_freq.frequency == preset
     assert "preset for RandomMaze-v0" in caplog.text
     assert ApproxRNDDQN("MlpPolicy", env).train_freq.frequency != preset
     assert make_agent("approx-rnd", env, train_freq=7).train_freq.frequency == 7

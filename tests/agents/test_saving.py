@@ -12,8 +12,10 @@ import pytest
 import torch as th
 from stable_baselines3 import DQN
 
-from sb3_ext import Bonus, BonusDQN, BootstrappedDQN
+from sb3_ext import Bonus, BonusDQN, BootstrappedDQN, make_agent
+from sb3_ext.agents import bootstrapped_dqn
 from sb3_ext.agents.registry import AGENTS
+from sb3_ext.bonuses.approx_rnd import ApproxRND
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "deep"
 
@@ -89,6 +91,38 @@ def test_a_new_process_gets_the_same_values(small, tmp_path):
     np.testing.assert_allclose(json.loads(printed), model.member_q_values(np.eye(9, dtype="f")), atol=1e-5)
 
 
+def test_a_file_outlives_a_change_of_defaults(tmp_path, monkeypatch):
+    bonus, ensemble = make_agent("approx-rnd", sea(), seed=0), make_agent("bsp", sea(), seed=0)
+    bonus.save(tmp_path / "bonus")
+    ensemble.save(tmp_path / "ensemble")
+    monkeypatch.setattr(ApproxRND.__init__, "__defaults__", (3, *ApproxRND.__init__.__defaults__[1:]))
+    monkeypatch.setattr(bootstrapped_dqn, "NET_ARCH", [7])
+    monkeypatch.setattr(bootstrapped_dqn, "LeakyReLU", th.nn.Tanh)
+    assert make_agent("approx-rnd", sea()).bonus.k == 3
+    state = np.eye(9, dtype="f")
+    loaded = BonusDQN.load(tmp_path / "bonus")
+    np.testing.assert_array_equal(loaded.bonus_values(state), bonus.bonus_values(state))
+    loaded = BootstrappedDQN.load(tmp_path / "ensemble")
+    np.testing.assert_array_equal(loaded.member_q_values(state), ensemble.member_q_values(state))
+
+
+def test_the_settings_name_what_was_resolved(small):
+    rnd = small("rnd", gym.make("RandomMaze-v0"), policy="CnnPolicy")
+    assert rnd.settings()["bonus_kwargs"]["convolutional"] is True
+    assert any(isinstance(layer, th.nn.Conv2d) for layer in rnd.bonus.modules())
+    ensemble = small("bsp", policy_kwargs={"optimizer_kwargs": {"eps": 1e-5}})
+    assert ensemble.settings()["policy_kwargs"]["optimizer_kwargs"] == {"betas": [0, 0.999], "eps": 1e-5}
+    assert ensemble.policy.optimizer.defaults["betas"] == (0, 0.999)
+
+
+def test_weights_that_are_handed_over_keep_their_input_scale(small):
+    source = small("approx-rnd", gym.make("CartPole-v1")).learn(40)
+    heir = small("approx-rnd", gym.make("CartPole-v1"), seed=1, learning_rate=0.0)
+    heir.set_parameters({"policy": source.policy.state_dict()}, exact_match=False)
+    state = np.full(4, 0.1, "f")
+    np.testing.assert_allclose(heir.learn(40).q_values(state), source.q_values(state), atol=1e-6)
+
+
 def test_a_policy_saves_alone(small, tmp_path):
     model = small("bsp").learn(30)
     model.policy.save(tmp_path / "policy")
@@ -120,8 +154,12 @@ def test_files_that_cannot_be_used_say_why(small, tmp_path):
         BonusDQN.load(path)
     with pytest.raises(ValueError, match="Observation spaces do not match"):
         BootstrappedDQN.load(path, sea())
+    with pytest.raises(ValueError, match="holds no deep agent"):
+        BonusDQN.load(FIXTURES.parent / "classic" / "ucb.zip")
+    with pytest.raises(ValueError, match="cannot change the bonus"):
+        BonusDQN.load(FIXTURES / "count.zip", bonus=None)
     path.write_bytes(path.read_bytes()[:-99])
-    with pytest.raises(ValueError, match="zip"):
+    with pytest.raises(ValueError, match="damaged or cut short"):
         BootstrappedDQN.load(path)
     model.format_version += 1
     model.save(path)

@@ -115,6 +115,13 @@ def test_a_users_extractor(agent, small, tmp_path):
     assert_trains_and_reloads(small(agent, carts(), policy_kwargs=settings), tmp_path)
 
 
+def test_the_small_cnn_takes_sb3s_features_dim(small, tmp_path):
+    settings = {"features_extractor_kwargs": {"features_dim": 5}}
+    model = small("approx-rnd", gym.make("RandomMaze-v0"), policy="CnnPolicy", policy_kwargs=settings)
+    assert model.q_net.q_net[0].in_features == 5
+    assert_trains_and_reloads(model, tmp_path)
+
+
 @pytest.mark.parametrize("settings", [{"train_freq": (1, "episode"), "gradient_steps": -1}, {"tau": 0.1}])
 def test_other_schedules(settings, small, tmp_path):
     model = small("approx-rnd", carts(), learning_rate=lambda left: 1e-3 * left + 1e-4, **settings)

@@ -25,6 +25,14 @@ def test_rnd_learns_the_next_states_and_its_target_stays_put():
     assert all(map(th.equal, target, bonus.target.parameters()))
 
 
+@pytest.mark.parametrize("count", [1, 7])
+def test_rnd_stays_small_after_a_warm_up_in_one_state(count):
+    th.manual_seed(0)
+    bonus = RND(SPACE)
+    bonus.start(A.repeat(count, 1))
+    assert 0 < bonus(B) < 10
+
+
 def test_rnd_standardises_and_clips_its_inputs():
     bonus = RND(SPACE)
     bonus.start(th.tensor([[1.0, 0, 5], [3, 4, 7]]))  # means 2, 2, 6 and deviations 1, 2, 1

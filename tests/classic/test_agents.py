@@ -96,7 +96,10 @@ def test_files_from_format_1_still_open(name):
 def test_load_refuses_what_it_cannot_honour(tmp_path, monkeypatch):
     path = FIXTURES / "linucb.zip"
     assert LinUCB.load(path, beta=5).beta == 5
+    make("linucb").save(cut := tmp_path / "cut.zip")
+    cut.write_bytes(cut.read_bytes()[:-99])
     for load, message in [
+        (lambda: LinUCB.load(cut), "cut short"),
         (lambda: UCB.load(path), "holds LinUCB, not UCB"),
         (lambda: classic.PreProjection.load(path), "holds LinUCB, not PreProjection"),
         (lambda: LinUCB.load(path, ridge=2), "cannot change"),

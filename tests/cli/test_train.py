@@ -11,6 +11,9 @@ from PIL import Image
 
 from sb3_ext.experiments.evaluation import load_run
 
+STORED_RUN = Path(__file__).parents[1] / "fixtures" / "run"
+RESUME = "train --resume run --steps 60"
+
 SHORT = "--steps 60 --eval-episodes 2"
 
 
@@ -35,14 +38,39 @@ def test_train_eval_plot_and_extend(hardexplore):
 
 def test_a_format_1_run_folder_opens_whole(hardexplore):
     """Never remake it: it stands for what users have stored."""
-    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "run", "run")
+    shutil.copytree(STORED_RUN, "run")
     episodes = Path("run/episodes.csv").read_text()
     assert "-0.0075" in hardexplore("eval run").out
     assert hardexplore("plot run").status == 0
     assert Path("run/visits.png").exists()
-    assert hardexplore("train --resume run --steps 60").status == 0
+    assert hardexplore(RESUME).status == 0
     assert Path("run/episodes.csv").read_text().startswith(episodes)
     assert pickle.loads(Path("run/checkpoint-60/buffer.pkl").read_bytes()).size() == 60
+
+
+@pytest.mark.parametrize("share", [0, 0.5])
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [
+        *((f"checkpoint-40/{name}", RESUME) for name in ("records.pkl", "buffer.pkl", "model.zip")),
+        *((name, "plot run") for name in ("episodes.csv", "states.csv", "visits.json", "summary.json")),
+        ("model.zip", "eval run"),
+    ],
+)
+def test_a_file_that_is_cut_short_is_named(hardexplore, name, command, share):
+    path = shutil.copytree(STORED_RUN, Path("run")) / name
+    path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
+    result = hardexplore(command)
+    assert result.status == 2 and name in result.err
+    assert Path("run/summary.json").exists()
+
+
+@pytest.mark.parametrize("command", ["eval run", RESUME])
+def test_a_run_whose_environment_has_changed_says_so(hardexplore, command):
+    config = shutil.copytree(STORED_RUN, Path("run")) / "config.json"
+    config.write_text(config.read_text().replace('"size": 4', '"size": 5'))
+    result = hardexplore(command)
+    assert result.status == 2 and "spaces do not match" in result.err
 
 
 def test_any_gymnasium_id_works(hardexplore):
