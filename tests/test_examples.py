@@ -71,3 +71,16 @@ def test_the_sweep_gives_a_table_and_a_plot():
     assert results["agent"].nunique() == 3 and (results["unique_states"] > 2).all()
     with Image.open("runs/sweep/unique_states.png") as plot:
         assert len(plot.getcolors(2**24)) > 50
+
+
+def test_the_other_tasks_train_every_agent():
+    assert main(["run", str(EXAMPLES / "other-tasks.toml"), "--quick"]) == 0
+    results = pd.read_csv("runs/other-tasks-quick/results.csv")
+    assert len(results) == 6 and set(results["status"]) == {"finished"}
+
+
+def test_the_measures_of_memory_and_slowing_down():
+    script = runpy.run_path(str(EXAMPLES / "measure_limits.py"))
+    assert script["on_images"]("dqn").startswith("dqn: 20 updates, peak ")
+    line = script["over_a_long_run"]("dqn", "RandomisedChain-v0", 400)
+    assert re.search(r"speed \d+\.\d\dx, growth -?\d+ MB", line)

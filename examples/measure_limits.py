@@ -1,0 +1,67 @@
+"""Memory on large images, and speed and memory over a long run: the last tables of docs/speed.md."""
+
+import argparse
+import pickle
+import resource
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import gymnasium as gym
+import numpy as np
+import psutil
+import torch as th
+
+from sb3_ext import make_agent
+from sb3_ext.agents.registry import AGENTS
+from sb3_ext.classic.catalogue import CLASSIC_AGENTS
+
+TURNS = 20
+
+
+def on_images(agent: str) -> str:
+    """The peak memory of 20 updates on 84 x 84 x 4 noise, which the buffer cannot compress."""
+    space = gym.spaces.Box(0, 255, (4, 84, 84), np.uint8)
+    env = gym.wrappers.TransformObservation(gym.make("MountainCar-v0"), lambda _: space.sample(), space)
+    model = make_agent(agent, env, buffer_size=2000, batch_size=32, learning_starts=32, seed=0, device="cpu")
+    model.learn(52)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return f"{agent}: {model._n_updates} updates, peak {peak / 1e9:.1f} GB"
+
+
+def over_a_long_run(agent: str, env_id: str, steps: int) -> str:
+    """The last tenth's speed over the second's, and what the process grows by in between."""
+    young, old = (make_agent(agent, env_id, seed=100, device="cpu").learn(steps // 10) for _ in range(2))
+    before = psutil.Process().memory_info().rss
+    old.learn(steps * 8 // 10, reset_num_timesteps=False)
+    growth = psutil.Process().memory_info().rss - before
+    stored = len(pickle.dumps(old.replay_buffer))
+    # The twins take turns, so that a change in the machine's load falls on both.
+    seconds = [0.0, 0.0]
+    for _ in range(TURNS):
+        for side, model in enumerate((young, old)):
+            start = time.process_time()
+            model.learn(steps // 10 // TURNS, reset_num_timesteps=False)
+            seconds[side] += time.process_time() - start
+    return (
+        f"{agent} on {env_id}: speed {seconds[0] / seconds[1]:.2f}x, "
+        f"growth {growth / 1e6:.0f} MB, saved buffer {stored / 1e6:.0f} MB"
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measure", choices=["images", "long-run"])
+    parser.add_argument(
+        "--agents", nargs="+", default=[name for name in AGENTS if name not in CLASSIC_AGENTS]
+    )
+    parser.add_argument("--steps", type=int, default=200_000)
+    options = parser.parse_args()
+    # A new process for each row, so that none inherits another's memory.
+    with ProcessPoolExecutor(1, initializer=th.set_num_threads, initargs=(1,), max_tasks_per_child=1) as pool:
+        for name in options.agents:
+            if options.measure == "images":
+                print(pool.submit(on_images, name).result(), flush=True)
+                continue
+            for task in ("RandomisedChain-v0", "MountainCar-v0"):
+                print(pool.submit(over_a_long_run, name, task, options.steps).result(), flush=True)
