@@ -17,15 +17,15 @@ def small(monkeypatch):
         return Comparison(task, peer, unit, ours(), theirs())
 
     def quick(name, env, **overrides):
-        return make_agent(name, env, learning_starts=20, **overrides)
+        return make_quietly(name, env, learning_starts=20, **overrides)
 
-    make_agent = bench_agents.make_agent
+    make_quietly = bench_agents.make_quietly
     monkeypatch.setattr(bench_agents, "SEEDED_TRANSITIONS", 200)
     monkeypatch.setattr(bench_agents, "STEPS", 8)
     monkeypatch.setattr(bench_ensemble, "MEMBERS", 2)
     for module in (bench_agents, bench_ensemble):
         monkeypatch.setattr(module, "compare", once)
-        monkeypatch.setattr(module, "make_agent", quick)
+        monkeypatch.setattr(module, "make_quietly", quick)
 
 
 @pytest.mark.parametrize(("agent", "env_id"), [contest[:2] for contest in bench_agents.CONTESTS[1:]])

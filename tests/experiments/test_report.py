@@ -16,7 +16,8 @@ def make_run(folder, first_seen=(0, 5, 12), returns=(0, 2, 7), **summary):
     """Three episodes of ten steps, in an environment of four states."""
     folder.mkdir()
     files.write_json(folder / files.CONFIG, {"n_states": 4, "run": {"budget": {"steps": 30}}})
-    files.write_json(folder / files.SUMMARY, {"steps": 30, "episodes": 3, **summary})
+    counts = {"steps": 30, "episodes": 3, "unique_states": len(first_seen)}
+    files.write_json(folder / files.SUMMARY, counts | summary)
     files.write_csv(folder / files.STATES, ["step"], [[step] for step in first_seen])
     files.write_csv(folder / files.EPISODES, ["step", "return"], zip([10, 20, 30], returns, strict=True))
     return RunData(folder)
