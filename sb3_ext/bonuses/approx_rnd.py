@@ -122,8 +122,11 @@ class ApproxRND(Bonus):
 
     def errors(self, observations: Inputs) -> th.Tensor:
         """The k signed errors (W - V) phi, shaped (batch, actions, k): samples of the uncertainty."""
+        features = map(self._features, self.gradients.chunks(observations))
+        if self._table is None:
+            return th.cat([self.predictor.errors(chunk) for chunk in features])
         gap = self._true_gap()
-        return th.cat([self._features(chunk).times(gap) for chunk in self.gradients.chunks(observations)])
+        return th.cat([chunk.times(gap) for chunk in features])
 
     def update(self, observations: Inputs, actions: th.Tensor, next_observations: Inputs) -> None:
         self._close_table()

@@ -67,6 +67,17 @@ class Features(NamedTuple):
         factor = (squares**-0.5)[:, :, None]
         return Features([Block(x, s * factor) for x, s in self.blocks])
 
+    def compact(self) -> tuple[th.Tensor, "Features"]:
+        """The places in phi that any row or action uses, and ``dense()[:, :, places]`` in factors."""
+        places, blocks, start = [], [], 0
+        for x, s in self.blocks:
+            inputs, outputs = x.any(0).nonzero(), s.flatten(0, 1).any(0).nonzero()
+            if len(inputs) and len(outputs):
+                places.append((start + inputs * s.shape[2] + outputs.T).flatten())
+                blocks.append(Block(x[:, inputs[:, 0]], s[:, :, outputs[:, 0]]))
+            start += x.shape[1] * s.shape[2]
+        return (th.cat(places), Features(blocks)) if blocks else (th.arange(start, device=x.device), self)
+
     def numpy(self) -> "Features":
         return Features([Block(x.numpy(), s.numpy()) for x, s in self.blocks])
 

@@ -13,6 +13,9 @@ from sb3_ext.bonuses.gradients import Array, Features
 
 # The ridge predictor's covariance has this many rows and columns at most: 800 MB.
 MAX_RIDGE_FEATURES = 10_000
+# Far below RMSprop's eps squared. Denormals, and torch's square roots of zero, are several times slower.
+SQUARES_FLOOR = 1e-30
+FLOOR_INTERVAL = 128
 
 
 class Predictor(SavesOptimisers):
@@ -71,17 +74,44 @@ class RidgePredictor(Predictor):
 
 
 class SGDPredictor(Predictor):
-    """One RMSprop step on the mean squared error of each batch."""
+    """One RMSprop step on the mean squared error of each batch.
+
+    In a ReLU network, about nine tenths of a few pairs' features are zero. Their rows of the gap are
+    neither read nor moved, which is exact. The optimiser only holds the state, and is saved as usual.
+    """
 
     def __init__(self, n_features: int, k: int, target_noise: float, learning_rate: float) -> None:
         super().__init__(n_features, k, target_noise)
         self.optimiser = th.optim.RMSprop([self.gap], lr=learning_rate)
 
+    def errors(self, features: Features) -> Array:
+        places, used = features.compact()
+        if 3 * len(places) > len(self.gap):
+            return features.times(self.gap)  # copying so many rows would cost more than it saves
+        return used.times(self.gap.index_select(0, places))
+
     def update(self, features: Features) -> None:
-        errors = self.with_noise(self.errors(features))
-        self.gap.grad = th.zeros_like(self.gap)
-        features.add_to(self.gap.grad, errors * (2 / errors.numel()))
-        self.optimiser.step()
+        places, used = features.compact()
+        rows = self.gap.index_select(0, places)
+        errors = self.with_noise(used.times(rows))
+        gradient = th.zeros_like(rows)
+        used.add_to(gradient, errors * (2 / errors.numel()))
+
+        settings, all_squares = self.optimiser.param_groups[0], self._decayed_squares()
+        squares = all_squares.index_select(0, places)
+        all_squares.index_copy_(0, places, squares.addcmul_(gradient, gradient, value=1 - settings["alpha"]))
+        rows.addcdiv_(gradient, squares.sqrt_().add_(settings["eps"]), value=-settings["lr"])
+        self.gap.index_copy_(0, places, rows)
+
+    def _decayed_squares(self) -> th.Tensor:
+        """Count a step, and return RMSprop's mean squared gradients as a zero gradient would leave them."""
+        state = self.optimiser.state[self.gap]
+        if not state:
+            state.update(step=th.zeros(()), square_avg=th.zeros_like(self.gap))
+        if state["step"] % FLOOR_INTERVAL == 0:
+            state["square_avg"].clamp_(min=SQUARES_FLOOR)
+        state["step"] += 1
+        return state["square_avg"].mul_(self.optimiser.param_groups[0]["alpha"])
 
 
 class ProjectionPredictor(Predictor):

@@ -61,9 +61,33 @@ def test_sgd_takes_the_step_that_autograd_takes():
         bonus.update(rows[1:], actions[1:], rows[1:])
         optimiser.zero_grad()
         (bonus.gradients(rows).dense()[[0, 1], actions] @ gap).square().mean().backward()
-        th.testing.assert_close(bonus.predictor.gap.grad, gap.grad)
         optimiser.step()
         th.testing.assert_close(bonus.predictor.gap, gap.detach())
+        th.testing.assert_close(bonus.predictor.optimiser.state_dict(), optimiser.state_dict())
+
+
+def test_sgd_skips_the_unused_features_without_changing_any_step():
+    network = nn.Sequential(nn.Linear(30, 40), nn.ReLU(), nn.Linear(40, 2))
+    bonus = ApproxRND(network, th.zeros(1, 30), predictor="sgd", k=3, unit_length=False)
+    gap = bonus.predictor.gap.clone().requires_grad_()
+    optimiser = th.optim.RMSprop([gap], lr=0.01)
+    for _ in range(140):  # past the second time that the squares are floored
+        rows, actions = th.eye(30)[th.randint(30, (2,))], th.randint(2, (2,))
+        features = bonus.gradients(rows)
+        assert 3 * len(features.compact()[0]) < len(gap)
+        th.testing.assert_close(bonus.errors(rows), features.dense() @ gap.detach(), atol=1e-4, rtol=0)
+        bonus.update(rows, actions, rows)
+        optimiser.zero_grad()
+        (features.dense()[[0, 1], actions] @ gap).square().mean().backward()
+        optimiser.step()
+    th.testing.assert_close(bonus.predictor.gap, gap.detach(), atol=1e-4, rtol=0)
+
+
+def test_sgd_takes_a_pair_whose_features_are_all_zero():
+    bonus, rows = build(nn.Linear(4, 2, bias=False), predictor="sgd"), th.zeros(2, 4)
+    before = bonus.predictor.gap.clone()
+    bonus.update(rows, th.tensor([0, 1]), rows)
+    assert th.equal(bonus.predictor.gap, before) and not bonus(rows).any()
 
 
 def test_projection_matches_its_closed_form():
