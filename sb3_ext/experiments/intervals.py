@@ -1,7 +1,7 @@
 """The median over seeds, and how uncertain it is."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,21 +22,25 @@ def estimate(values: np.ndarray, band: str) -> Estimate:
     """The median over the first axis, which is the runs. An infinite value stands for an unsolved run.
 
     ``se`` is the median plus and minus the standard deviation of its bootstrap distribution, and ``ci``
-    is that distribution's middle 95%.
+    is that distribution's middle 95%. With unsolved runs it has no standard deviation, so ``se`` is then
+    its middle 68%.
     """
     with np.errstate(invalid="ignore"):  # infinity less infinity is a band that does not exist
         median = np.median(values, axis=0)
         if len(values) == 1:
             low = high = np.full_like(median, np.nan)
         elif band == "quartiles":
-            low, high = np.quantile(values, [0.25, 0.75], axis=0)
+            # Interpolating towards an infinity gives NaN.
+            method: Any = "linear" if not np.isinf(values).any() else "nearest"
+            low, high = np.quantile(values, [0.25, 0.75], axis=0, method=method)
         else:
             medians = np.sort(values, axis=0)[_middle_ranks(len(values))].mean(axis=0)
-            if band == "se":
+            if band == "se" and not np.isinf(medians).any():
                 error = medians.std(axis=0, ddof=1)
                 low, high = median - error, median + error
             else:
-                low, high = np.quantile(medians, [0.025, 0.975], axis=0, method="nearest")
+                ends = [0.16, 0.84] if band == "se" else [0.025, 0.975]
+                low, high = np.quantile(medians, ends, axis=0, method="nearest")
     return Estimate(median, *(np.where(np.isnan(median), np.nan, end) for end in (low, high)))
 
 

@@ -83,9 +83,9 @@ class ScalingPlot:
     def table(self) -> list[list[str]]:
         """A header, then each agent's exponent and the sizes that it does and does not rest on."""
         name = self.scaling.argument
-        table = [["Agent", f"Exponent of {self.scaling.metric}", f"Fitted at {name}", f"No median at {name}"]]
+        table = [["Agent", f"Exponent of {self.scaling.metric}", f"Fitted at {name}", f"Left out at {name}"]]
         for agent, fit in self.fits.items():
-            left_out = [point.size for point in self.points[agent] if math.isinf(point.median)]
+            left_out = [point.size for point in self.points[agent] if not 0 < point.median < math.inf]
             sizes = ("; ".join(map(show, row)) for row in (fit.sizes if fit else [], left_out))
             table.append([agent, str(fit or "no fit"), *sizes])
         return table

@@ -62,7 +62,8 @@ def write_summary(path: Path, metrics: Sequence[Metric], results: Sequence[Resul
             values = [result.values[index] for result in group]
             ranked = np.array(metric.ranked(values), float)
             middle, _, above = map(float, estimate(ranked, "se"))
-            numbers = [middle, above - middle, *map(float, estimate(ranked, "ci")[1:])]
+            error = above - middle if np.isfinite(ranked).all() else math.nan
+            numbers = [middle, error, *map(float, estimate(ranked, "ci")[1:])]
             rows.append([*pair, str(metric), len(values), int(np.isfinite(ranked).sum()), *numbers])
     columns = ["environment", "agent", "metric", "runs", "runs_with_value"]
     write_table(path, [*columns, "median", "standard_error", "ci_low", "ci_high"], rows)

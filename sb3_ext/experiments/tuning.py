@@ -1,5 +1,6 @@
 """Choose the best setting of an agent's tuned arguments."""
 
+import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean, median
 
@@ -12,7 +13,8 @@ Values = Sequence[float | str]
 def best_setting(metrics: Sequence[Metric], trials: Mapping[str, Sequence[Values]]) -> str:
     """The setting with the best median over its runs. A run without a value ranks worst.
 
-    Ties go to the later metrics' medians, then to the means, then to the setting listed first.
+    Ties go to the later metrics' medians, then to the fewest runs without a value, the fewest that failed,
+    the means of the values, and the setting listed first.
     """
 
     def costs(setting: str) -> list[float]:
@@ -21,6 +23,12 @@ def best_setting(metrics: Sequence[Metric], trials: Mapping[str, Sequence[Values
             if NOT_APPLICABLE in values:
                 raise ValueError(f"cannot tune by {metric}, which this environment does not report")
             columns.append([value if metric.worst > 0 else -value for value in metric.ranked(values)])
-        return [*map(median, columns), *map(fmean, columns)]
+        solved = [list(filter(math.isfinite, column)) for column in columns]
+        return [
+            *map(median, columns),
+            *(len(column) - len(values) for column, values in zip(columns, solved, strict=True)),
+            sum("failed" in values for values in trials[setting]),
+            *(fmean(values or [0]) for values in solved),
+        ]
 
     return min(trials, key=costs)

@@ -38,7 +38,13 @@ def test_one_run_has_no_band(band):
 def test_an_unsolved_run_raises_the_median_and_opens_the_interval():
     values = np.array([1, 2, math.inf])
     assert estimate(values, "ci") == (2, 1, math.inf)
-    assert math.isnan(estimate(values, "se").high)
+    assert estimate(values, "se") == (2, 1, math.inf)  # a resample's median is each end 7 times in 27
+    assert estimate(np.array([1, 2, 3, 4, math.inf]), "quartiles") == (3, 2, 4)
+
+
+def test_one_unsolved_run_of_many_leaves_about_the_same_error_bar():
+    solved = estimate(np.arange(1.0, 11), "se")
+    np.testing.assert_allclose(estimate(np.array([*range(1, 10), math.inf]), "se"), solved, atol=0.5)
 
 
 @pytest.mark.parametrize(
@@ -47,6 +53,9 @@ def test_an_unsolved_run_raises_the_median_and_opens_the_interval():
         ([STATES], {"best mean": [[1], [2], [99]], "winner": [[3], [3], [3]]}),
         ([TIME], {"slow": [[9]], "winner": [[3]]}),
         ([TIME], {"lucky": [[1], ["unsolved"], ["failed"]], "winner": [[50], [60], ["unsolved"]]}),
+        ([TIME], {"none": [["unsolved"]] * 3, "winner": [[9], ["unsolved"], ["unsolved"]]}),
+        ([TIME], {"slow": [[9], ["unsolved"]], "winner": [[3], ["unsolved"]]}),
+        ([TIME], {"broken": [["failed"]], "winner": [["unsolved"]]}),
         ([STATES], {"broken": [["failed"]], "winner": [[0]]}),
         ([STATES, TIME], {"slow": [[5, 9]], "winner": [[5, 3]], "fastest": [[4, 1]]}),
         ([STATES], {"lower mean": [[0], [5], [5]], "winner": [[4], [5], [5]]}),
@@ -68,6 +77,11 @@ def test_a_power_law_is_recovered():
     assert str(fit_power_law({2: 40, 4: 320})) == "3.00"
     assert str(fit_power_law({2: 7, 4: 7, 8: 7})) == "0.00 ± 0.00"
     assert fit_power_law({2: 40, 4: math.inf}) is None
+
+
+def test_a_size_whose_median_is_zero_is_listed_as_left_out():
+    plot = ScalingPlot("title", Scaling("size", STATES), "se", {"a": {2: [4], 4: [16], 8: [0]}})
+    assert plot.table()[1] == ["a", "2.00", "2; 4", "8"]
 
 
 def test_unsolved_runs_are_counted_in_the_scaling_plot_and_its_table():
