@@ -17,7 +17,7 @@ from gym_hardexplore.envs.finite import FiniteEnv
 from gym_hardexplore.envs.maze import RandomMaze
 from gym_hardexplore.envs.phase_grid import PhaseGrid
 from gym_hardexplore.envs.swing_up import TIME_STEP, CartPoleSwingUp
-from gym_hardexplore.rendering import Overlay, Window, draw, sidebar, style
+from gym_hardexplore.rendering import Overlay, Window, draw, sidebar
 
 __all__ = ["play"]
 
@@ -107,8 +107,7 @@ class _Game:
     def frame(self, size: tuple[int, int]) -> np.ndarray:
         """The whole screen, at (width, height)."""
         (width, height), on = size, self._switches
-        panel = round(min(sidebar.WIDTH * max(height / 720, 1), width / 3)) if on["h"] or on["o"] else 0
-        panel = panel if width - panel >= style.MIN_SIZE[0] else 0
+        panel = sidebar.width_in(size) if on["h"] or on["o"] else 0
         overlay = Overlay(self._visits, "Your visits", log=True) if on["v"] else None
         path = self._path() if on["p"] else None
         status = self._status(path)

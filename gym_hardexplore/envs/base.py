@@ -105,7 +105,7 @@ class DrawnEnv(gym.Env, ABC):
         if self.render_mode is None:
             gym.logger.warn("render() draws nothing unless the environment is made with a render_mode")
             return None
-        from gym_hardexplore import rendering  # here, so that training never loads pygame
+        from gym_hardexplore import rendering  # here, so that only drawing loads pygame
 
         if self.render_mode == "ansi":
             return rendering.draw_text(self)

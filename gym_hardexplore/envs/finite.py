@@ -18,6 +18,11 @@ class TabularModel:
     start: np.ndarray  # (S,), the distribution of the first state
     horizon: int
 
+    def backup(self, values: np.ndarray) -> np.ndarray:
+        """Q(s, a) = r(s, a) + sum over s' of P(s' | s, a) V(s'): (S,) to (S, A)."""
+        values = np.append(values, 0.0)  # the next state -1 is the end of the episode
+        return self.rewards + (self.probabilities * values[self.next_states]).sum(axis=2)
+
 
 class FiniteEnv(gym.Env, ABC):
     """An environment whose states have the ids 0 to ``n_states - 1``, given in ``info["state_id"]``."""
@@ -37,11 +42,10 @@ class FiniteEnv(gym.Env, ABC):
     def optimal_return(self) -> float:
         """The best expected return of an episode, by backward induction unless a subclass assigns it."""
         model = self.model()
-        values = np.zeros(self.n_states + 1)  # index -1 is the end of the episode, and stays 0
+        values = np.zeros(self.n_states)
         for _ in range(model.horizon):
-            q_values = model.rewards + (model.probabilities * values[model.next_states]).sum(axis=2)
-            values[:-1] = q_values.max(axis=1)
-        return float(model.start @ values[:-1])
+            values = model.backup(values).max(axis=1)
+        return float(model.start @ values)
 
 
 def deterministic_model(

@@ -12,6 +12,13 @@ from gym_hardexplore.rendering.style import surface_of, write
 WIDTH = 280
 
 
+def width_in(size: tuple[int, int]) -> int:
+    """The panel's width in a window of (width, height), or 0 if it would leave the game too little."""
+    width, height = size
+    panel = round(min(WIDTH * max(height / 720, 1), width / 3))
+    return panel if width - panel >= style.MIN_SIZE[0] else 0
+
+
 def draw_sidebar(
     size: tuple[int, int],
     status: Sequence[str],

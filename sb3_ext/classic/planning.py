@@ -18,9 +18,8 @@ class Solution:
 
 
 def bellman_backup(model: TabularModel, values: np.ndarray) -> np.ndarray:
-    """Q(s, a) = r(s, a) + sum over s' of P(s' | s, a) V(s'): (S,) to (S, A)."""
-    values = np.append(values, 0.0)  # the next state -1 is the end of the episode
-    return model.rewards + (model.probabilities * values[model.next_states]).sum(axis=2)
+    """The Q-values, (S, A), one step before the state values ``values``, (S,)."""
+    return model.backup(values)
 
 
 def value_iteration(model: TabularModel) -> Solution:

@@ -1,12 +1,12 @@
 """The ensemble's gradient steps beside those of a plain torch loop over its members."""
 
 import copy
-from itertools import pairwise
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch as th
+from stable_baselines3.common.torch_layers import create_mlp
 from torch import nn
 
 from sb3_ext.agents.registry import make_quietly
@@ -84,10 +84,8 @@ class MemberLoop:
         )
 
         def network() -> nn.Module:
-            widths = [observations[0].numel(), *model.policy.net_arch, int(model.action_space.n)]
-            activation = model.policy.activation_fn
-            layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), activation())]
-            return nn.Sequential(*layers[:-1])
+            sizes = observations[0].numel(), int(model.action_space.n)
+            return nn.Sequential(*create_mlp(*sizes, model.policy.net_arch, model.policy.activation_fn))
 
         self.networks = [network() for _ in range(model.n_members)]
         self.priors = [network() for _ in range(model.n_members)]

@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 
-from gym_hardexplore.rendering import Window, sidebar, style
+from gym_hardexplore.rendering import Window, sidebar
 from sb3_ext.experiments.replay import Film, PolicyFilm
 from sb3_ext.visit_map import VisitMap
 
@@ -53,8 +53,8 @@ class Projector:
     def frame(self, size: tuple[int, int]) -> np.ndarray:
         """The whole screen, at (width, height) unless the environment draws itself."""
         film, (width, height) = self.film, size
-        panel = round(min(sidebar.WIDTH * max(height / 720, 1), width / 3))
-        if not self._help or width - panel < style.MIN_SIZE[0]:
+        panel = sidebar.width_in(size)
+        if not (self._help and panel):
             return film.frame(size)
         status = [film.title, "Paused" if self.paused else "Playing"]
         if isinstance(film, PolicyFilm):
