@@ -49,13 +49,17 @@ def load_run(folder: Path) -> tuple[RunSpec, Any]:
         return spec, agent_class(spec.agent).load(source / MODEL, env=env)
 
 
+def greedy_action(model: Any, observation: Any, state: Any, is_first: bool) -> tuple[Any, Any]:
+    """An action as the environment takes it, and a recurrent policy's next state."""
+    action, state = model.predict(observation, state, np.array([is_first]), deterministic=True)
+    return np.asarray(action).item() if isinstance(model.action_space, gym.spaces.Discrete) else action, state
+
+
 def _play(model: Any, env: gym.Env) -> tuple[float, bool, dict[str, Any]]:
     observation, info = env.reset()
     total, state = 0.0, None
     for step in range(episode_limit(env) or EPISODE_CAP):
-        action, state = model.predict(observation, state, np.array([step == 0]), deterministic=True)
-        if isinstance(env.action_space, gym.spaces.Discrete):
-            action = np.asarray(action).item()
+        action, state = greedy_action(model, observation, state, step == 0)
         observation, reward, terminated, truncated, info = env.step(action)
         total += float(reward)
         if terminated or truncated:

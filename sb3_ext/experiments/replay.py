@@ -14,7 +14,7 @@ from gym_hardexplore.envs.swing_up import CartPoleSwingUp
 from gym_hardexplore.rendering import Overlay, can_draw, draw
 from sb3_ext.experiments import folder as files
 from sb3_ext.experiments.environments import episode_limit, make_env
-from sb3_ext.experiments.evaluation import EPISODE_CAP, load_run
+from sb3_ext.experiments.evaluation import EPISODE_CAP, greedy_action, load_run
 from sb3_ext.experiments.heatmaps import read_visits
 from sb3_ext.visit_map import NO_GEOMETRY
 
@@ -78,12 +78,13 @@ class PolicyFilm(Film):
         # Past every training seed, as in evaluation.
         self._observation, _ = self.env.reset(seed=(episode + 1) * 2**32 + self._spec.seed)
         self.steps, self.episode_return, self.ended = 0, 0.0, False
+        self._state: Any = None
 
     def advance(self) -> None:
         for _ in range(self._stride):
             if self.ended:
                 return
-            action = self._model.predict(self._observation, deterministic=True)[0].item()
+            action, self._state = greedy_action(self._model, self._observation, self._state, self.steps == 0)
             self._observation, reward, terminated, truncated, _ = self.env.step(action)
             self.steps += 1
             self.episode_return += float(reward)

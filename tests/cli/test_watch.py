@@ -42,6 +42,15 @@ def tile(picture, env, state, offset=0.0):
     return np.asarray(picture)[int(y - offset), int(x)].astype(int)
 
 
+def test_a_policy_with_continuous_actions_can_be_watched(tmp_path):
+    spec = RunSpec("stable_baselines3:A2C", "Pendulum-v1", budget=Budget(5), eval_episodes=1)
+    train_run(tmp_path, spec)
+    film = replay.PolicyFilm(tmp_path)
+    film.advance()
+    film.close()
+    assert film.episode_return < 0
+
+
 def press(*keys):
     for key in keys:
         pygame.event.post(pygame.event.Event(pygame.KEYDOWN, key=pygame.key.key_code(key)))
