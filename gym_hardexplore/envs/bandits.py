@@ -37,6 +37,7 @@ class _Bandit(gym.Env):
     """
 
     metadata: dict[str, Any] = {"render_modes": ["ansi", "rgb_array"], "render_fps": 4}  # noqa: RUF012
+    horizon = 1
 
     def __init__(self, contexts: np.ndarray, fresh: bool, noise: float, render_mode: str | None) -> None:
         if render_mode is not None:

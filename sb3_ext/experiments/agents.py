@@ -51,6 +51,8 @@ def build_agent(spec: RunSpec, env: gym.Env) -> Any:
     cls = agent_class(spec.agent)
     if "policy" in argument_names(cls):
         arguments.setdefault("policy", registry.policy_for(env.observation_space))
+    if isinstance(arguments.get("train_freq"), list):
+        arguments["train_freq"] = tuple(arguments["train_freq"])  # TOML has no tuples
     # The class may draw random numbers before it reaches SB3's own seeding.
     set_random_seed(spec.seed)
     try:

@@ -43,8 +43,8 @@ def make_env(env_id: str, arguments: dict[str, Any]) -> gym.Env:
 
 def episode_limit(env: gym.Env) -> int | None:
     """The most steps that an episode can have, where the environment says."""
-    limit = (env.spec and env.spec.max_episode_steps) or getattr(env.unwrapped, "horizon", None)
-    return limit if isinstance(limit, int) else None
+    limits = env.spec and env.spec.max_episode_steps, getattr(env.unwrapped, "horizon", None)
+    return min((limit for limit in limits if isinstance(limit, int)), default=None)
 
 
 def count_states(env: gym.Env) -> int | None:

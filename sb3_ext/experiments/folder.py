@@ -48,11 +48,13 @@ def locked(folder: Path, wait: float = 0) -> Iterator[None]:
         lock.release()
 
 
-def is_vacant(folder: Path) -> bool:
-    """Whether ``folder`` holds nothing but what a kill before the first write can leave."""
+def is_vacant(folder: Path, *besides: str) -> bool:
+    """Whether ``folder`` holds nothing but these files, and what a kill before the first write can leave."""
     if not folder.exists():
         return True
-    return all(path.name == _LOCK or path.name.startswith(".partial-") for path in folder.iterdir())
+    return all(
+        path.name in (_LOCK, *besides) or path.name.startswith(".partial-") for path in folder.iterdir()
+    )
 
 
 def clear(folder: Path) -> None:

@@ -11,6 +11,7 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from threadpoolctl import threadpool_limits
 
 from sb3_ext.experiments import checkpoints
@@ -96,6 +97,9 @@ def clear_unfinished(folder: Path) -> bool:
 
 def _check_vacant(folder: Path) -> None:
     if (folder / files.CONFIG).exists():
+        # A run that ended before it saved anything must not block the corrected command.
+        if files.is_vacant(folder, files.CONFIG) and "run" in files.read_config(folder):
+            return
         raise ValueError(f"{folder} already holds a run; use --resume {folder}, or another --out")
     if not files.is_vacant(folder):
         raise ValueError(f"{folder} is not empty; choose another --out")
@@ -209,7 +213,16 @@ class _Session(BaseCallback):
             self._next_poll = now + _POLL_SECONDS
             self._report()
             self._paused = self.options.should_pause is not None and self.options.should_pause()
-        return not self._paused and self._reason_to_end() is None
+        return not self._paused and (self._reason_to_end() is None or self._ends_last_rollout())
+
+    def _ends_last_rollout(self) -> bool:
+        """Whether ``learn`` is about to end by itself. Stopping PPO or A2C here would lose an update."""
+        model = self.model
+        return (
+            isinstance(model, OnPolicyAlgorithm)
+            and model.num_timesteps >= model._total_timesteps
+            and model.rollout_buffer.pos + 1 == model.n_steps
+        )
 
     def _on_rollout_start(self) -> None:
         # Here the buffer holds every step that the records do, and the last update is done.

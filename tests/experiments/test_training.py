@@ -75,6 +75,42 @@ def test_the_folder_records_the_settings_and_agrees_with_itself(tmp_path):
     assert not {"time_to_learn", "regret", "greedy_success_rate"} & set(summary)
 
 
+@pytest.mark.parametrize(("steps", "updates"), [(16, 2), (20, 2)])
+def test_an_on_policy_agent_learns_from_every_full_rollout(tmp_path, steps, updates):
+    spec = RunSpec("stable_baselines3:A2C", "CartPole-v1", 0, {}, {"n_steps": 8}, Budget(steps), Stop(), 1)
+    assert train_run(tmp_path, spec)["steps"] == steps
+    assert evaluation.load_run(tmp_path)[1]._n_updates == updates
+
+
+@pytest.mark.parametrize(
+    ("env_id", "env_args", "length"),
+    [("GaussianBandit-v0", {}, 1), ("DeepSea-v0", {"size": 4, "max_episode_steps": 1000}, 4)],
+)
+def test_schedules_span_a_budget_in_episodes(tmp_path, env_id, env_args, length):
+    annealed = RANDOM | {"exploration_fraction": 1.0, "exploration_final_eps": 0.0}
+    train_run(tmp_path, RunSpec("dqn", env_id, 0, env_args, annealed, Budget(episodes=20), eval_episodes=1))
+    model = evaluation.load_run(tmp_path)[1]
+    assert (model.num_timesteps, model.exploration_rate) == (20 * length, 0)
+
+
+def test_stock_dqn_takes_its_train_freq_as_a_list(tmp_path):
+    arguments = {"train_freq": [4, "step"], "buffer_size": 10}
+    train_run(tmp_path, replace(CHAIN, agent="stable_baselines3:DQN", agent_args=arguments, budget=Budget(8)))
+    assert evaluation.load_run(tmp_path)[1].train_freq.frequency == 4
+
+
+def test_a_run_that_saved_nothing_does_not_block_the_next(tmp_path):
+    with pytest.raises(RuntimeError, match="crash"):
+        train_run(tmp_path, CHAIN, Options(callbacks=[At(5, crash=True)]))
+    assert train_run(tmp_path, replace(CHAIN, budget=Budget(7)))["steps"] == 7
+
+
+def test_someone_elses_config_is_not_overwritten(tmp_path):
+    (tmp_path / "config.json").write_text('{"format": 1}')
+    with pytest.raises(ValueError, match="another --out"):
+        train_run(tmp_path, CHAIN)
+
+
 def test_a_given_mapping_seed_is_kept(tmp_path):
     train_run(tmp_path, replace(CHAIN, env_args={"length": 6, "mapping_seed": 9}, budget=Budget(steps=1)))
     assert read(tmp_path, "config.json")["run"]["env_args"]["mapping_seed"] == 9
