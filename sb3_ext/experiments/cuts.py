@@ -22,10 +22,13 @@ def only(experiment: Experiment, labels: Sequence[str]) -> Experiment:
     agents = dict.fromkeys(run.agent for run in experiment.runs)
     named = {check_choice("label", label, environments | agents) for label in labels}
     kept_environments, kept_agents = (named & set(known) or set(known) for known in (environments, agents))
-    return _mapped(
-        experiment,
-        lambda runs: [r for r in runs if r.environment in kept_environments and r.agent in kept_agents],
-    )
+
+    def kept(runs: list[Run]) -> Iterable[Run]:
+        chosen = (run for run in runs if run.environment in kept_environments and run.agent in kept_agents)
+        # A named point of a grid counts as its first, so that the quick form keeps it.
+        return (replace(run, point=0) if run.agent in named else run for run in chosen)
+
+    return _mapped(experiment, kept)
 
 
 def without_tuning(experiment: Experiment) -> Experiment:
@@ -37,12 +40,8 @@ def without_tuning(experiment: Experiment) -> Experiment:
 
 def with_seeds(experiment: Experiment, count: int) -> Experiment:
     """Keep each agent's first seeds, and as many tuning seeds."""
-    return _mapped(
-        experiment,
-        lambda runs: _first(
-            runs, count, lambda r: (r.environment, r.agent, r.setting), lambda r: r.spec.seed
-        ),
-    )
+    cut = _first_seeds(experiment, count)
+    return cut if cut.trials == experiment.trials else _noting(cut, f"tuned on {count} of its seeds")
 
 
 def with_limit(experiment: Experiment, limit: Budget) -> Experiment:
@@ -69,7 +68,7 @@ def quick(experiment: Experiment) -> Experiment:
         runs = _first(runs, 2, lambda r: (r.environment, r.agent), lambda r: r.setting)
         return (_quick_run(run, experiment.quick_args.get(run.agent, {})) for run in runs)
 
-    small = _measuring_by(_mapped(with_seeds(experiment, 1), shrunk), QUICK_STEPS)
+    small = _measuring_by(_mapped(_first_seeds(experiment, 1), shrunk), QUICK_STEPS)
     return _noting(replace(small, name=f"{experiment.name}-quick"), "quick form, not a result")
 
 
@@ -84,6 +83,15 @@ def _quick_run(run: Run, overrides: dict[str, Any]) -> Run:
 
 def _mapped(experiment: Experiment, change: Callable[[list[Run]], Iterable[Run]]) -> Experiment:
     return replace(experiment, runs=list(change(experiment.runs)), trials=list(change(experiment.trials)))
+
+
+def _first_seeds(experiment: Experiment, count: int) -> Experiment:
+    return _mapped(
+        experiment,
+        lambda runs: _first(
+            runs, count, lambda r: (r.environment, r.agent, r.setting), lambda r: r.spec.seed
+        ),
+    )
 
 
 def _first(

@@ -25,8 +25,9 @@ class Job:
     """A resolved run and its folder.
 
     :param state: ``new``, ``unfinished``, ``finished``, ``changed`` (the sweep last ran it with other
-        settings, in another folder), ``outdated`` (a default of the agent has changed since) or
-        ``waiting`` (for tuning, until when its settings and folder mean nothing).
+        settings, in another folder), ``outdated`` (a default of the agent has changed since, or
+        ``train --resume`` gave it another budget) or ``waiting`` (for tuning, until when its settings
+        and folder mean nothing).
     :param setting: The values of its tuned arguments.
     :param settings: All of the agent's arguments here, with their defaults.
     """
@@ -61,11 +62,11 @@ class Planner:
     def __init__(self, experiment: Experiment, out: Path) -> None:
         self.experiment, self.out = experiment, out
         self._settings: dict[tuple[str, str, str], dict[str, Any]] = {}
-        self._earlier = set()
+        self._earlier: dict[tuple[Any, ...], Path] = {}
         if (out / MANIFEST).exists():
             manifest = files.read_json(out / MANIFEST)
             self._earlier = {
-                (run["environment"], run["agent"], run.get("setting", ""), run["seed"])
+                (run["environment"], run["agent"], run.get("setting", ""), run["seed"]): out / run["folder"]
                 for run in (*manifest.get("trials", ()), *manifest["runs"])
                 if run["folder"] and (out / run["folder"]).exists()
             }
@@ -103,8 +104,8 @@ class Planner:
                 self._settings[key] = _try_out(spec, self.experiment, is_tuned=bool(run.setting))
         folder = self.out / run_folder(replace(run, agent=folder_label), spec)
         if not (folder / files.CONFIG).exists():
-            state = "changed" if (*key, spec.seed) in self._earlier else "new"
-        elif changed_defaults(files.read_config(folder)["settings"], self._settings[key]):
+            state = "new" if self._earlier.get((*key, spec.seed), folder) == folder else "changed"
+        elif _is_outdated(files.read_config(folder), spec, self._settings[key]):
             state = "outdated"
         else:
             state = "finished" if (folder / files.SUMMARY).exists() else "unfinished"
@@ -135,6 +136,11 @@ def changed_defaults(saved: dict[str, Any], current: dict[str, Any]) -> list[str
     """An argument that only one of them has was added or removed by an upgrade, which changes no result."""
     old = dict(flatten(saved))
     return [name for name, value in flatten(current) if name != "seed" and old.get(name, value) != value]
+
+
+def _is_outdated(config: dict[str, Any], spec: RunSpec, settings: dict[str, Any]) -> bool:
+    has_other_budget = config["run"]["budget"] != vars(spec.budget)
+    return has_other_budget or bool(changed_defaults(config["settings"], settings))
 
 
 def _try_out(spec: RunSpec, experiment: Experiment, is_tuned: bool) -> dict[str, Any]:

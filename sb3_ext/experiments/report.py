@@ -11,7 +11,7 @@ from sb3_ext.experiments import tables
 from sb3_ext.experiments.arguments import labelled
 from sb3_ext.experiments.heatmaps import plot_visit_grids
 from sb3_ext.experiments.intervals import DEFAULT_BAND
-from sb3_ext.experiments.metrics import Metric, RunData, Scaling
+from sb3_ext.experiments.metrics import CURVES, Metric, RunData, Scaling
 from sb3_ext.experiments.plots import Comparison, Panels
 from sb3_ext.experiments.scaling import ScalingPlot
 from sb3_ext.experiments.tables import Result, Table
@@ -82,18 +82,30 @@ def write_report(out: Path, band: str | None = None, scaling: dict[str, Any] | N
         for curve in manifest["curves"]:
             paths += Comparison(title, curve, band, panels, absent).write(out)
         if keys := (manifest.get("scaling") or {}) | (scaling or {}):
-            plot = _scaling_plot(out, title, band, {"metric": metrics[0], **keys}, entries, labels)
+            env_args = manifest.get("env_args") or _env_args_of_started_runs(out, entries)
+            plot = _scaling_plot(title, band, {"metric": metrics[0], **keys}, entries, labels, env_args)
             exponents = plot.table()
             paths += plot.write(out)
         paths += plot_visit_grids(out, panels)
 
     resumed = sum(bool(entry.data and entry.data.summary.get("resumes")) for entry in entries)
     notes = [f"Runs that were resumed, and so differ from unbroken ones: {resumed:,}."] if resumed else []
+    finished = [entry.data.summary for entry in entries if entry.data]
+    if "regret" in manifest["curves"] and finished and not any("regret" in each for each in finished):
+        notes.append('The regret plot is empty: no environment here reports info["regret"].')
     summary = tables.summary_table(metrics, results)
     sections = {"Scaling": exponents, "Each seed": tables.seed_table(metrics, results), "Tuning": tuning}
     with files.replacing(paths[2]) as partial:
         partial.write_text(tables.markdown(title, summary, notes, sections), encoding="utf-8")
     return Report(title, summary, tuning, exponents, notes, paths)
+
+
+def remove_stale_files(out: Path, report: Report) -> None:
+    """Delete the tables and plots of an earlier command that ``report`` has not replaced."""
+    names = [f"{stem}.{kind}" for stem in (*CURVES, "scaling") for kind in ("png", "svg", "csv")]
+    names += ["tuning.csv", *(f"visits-{folder.name}.png" for folder in out.glob("runs/*"))]
+    for path in {out / name for name in names} - set(report.paths):
+        path.unlink(missing_ok=True)
 
 
 def _legend_labels(entries: Sequence[_Entry]) -> dict[str, str]:
@@ -108,20 +120,27 @@ def _legend_labels(entries: Sequence[_Entry]) -> dict[str, str]:
     return labels if len(set(labels.values())) == len(labels) else {agent: agent for agent in labels}
 
 
+def _env_args_of_started_runs(out: Path, entries: Sequence[_Entry]) -> dict[str, Any]:
+    """For a ``sweep.json`` that does not list them."""
+    folders = ((entry.names["environment"], out / entry.names["folder"]) for entry in entries)
+    started = {label: folder for label, folder in folders if (folder / files.CONFIG).exists()}
+    return {label: files.read_config(folder)["run"]["env_args"] for label, folder in started.items()}
+
+
 def _scaling_plot(
-    out: Path, title: str, band: str, keys: dict[str, Any], entries: Sequence[_Entry], labels: dict[str, str]
+    title: str,
+    band: str,
+    keys: dict[str, Any],
+    entries: Sequence[_Entry],
+    labels: dict[str, str],
+    env_args: dict[str, Any],
 ) -> ScalingPlot:
     if "argument" not in keys:
         raise ValueError("this experiment has no scaling table; name the argument with --scaling")
     scaling = Scaling(keys["argument"], Metric.parse(keys["metric"]), keys.get("reference"))
-    env_args: dict[str, Any] = {}
-    for entry in entries:
-        environment, folder = entry.names["environment"], out / entry.names["folder"]
-        if environment not in env_args and (folder / files.CONFIG).exists():
-            env_args[environment] = files.read_config(folder)["run"]["env_args"]
     sizes = scaling.sizes(env_args)
     series: dict[str, dict[float, list[float | str]]] = defaultdict(lambda: defaultdict(list))
     for result in (entry.result([scaling.metric]) for entry in entries):
-        if result.environment in sizes:  # else none of its runs has started
+        if result.environment in sizes:
             series[labels[result.agent]][sizes[result.environment]] += result.values
     return ScalingPlot(title, scaling, band, series)

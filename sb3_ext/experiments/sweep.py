@@ -109,6 +109,7 @@ def _write_manifest(experiment: Experiment, plan: Plan, out: Path) -> None:
         "band": experiment.band,
         "scaling": experiment.scaling and experiment.scaling.to_dict(),
         "tuning_metrics": [str(metric) for metric in experiment.tuning_metrics],
+        "env_args": {job.environment: job.spec.env_args for job in plan.runs},
         "trials": [entry(job) for job in plan.trials],
         "runs": [entry(job) for job in plan.runs],
     }

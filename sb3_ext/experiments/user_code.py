@@ -49,6 +49,9 @@ def with_classes(arguments: dict[str, Any]) -> dict[str, Any]:
     for name, value in arguments.items():
         if isinstance(value, dict):
             loaded[name] = with_classes(value)
+        elif name == "features" and isinstance(value, str) and ":" in value:
+            # It stays text, so that the agent can be saved, but its module must be within reach.
+            import_user_module(value.rpartition(":")[0], f"features {value!r}")
         elif isinstance(value, str) and (name.endswith("_class") or name in _CLASS_ARGUMENTS):
             if ":" in value:
                 loaded[name] = load_class(value, name)

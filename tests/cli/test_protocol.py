@@ -1,5 +1,6 @@
 """Tuning, scaling and labels from end to end, with the user's own environment, whose results are known."""
 
+import json
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
@@ -98,6 +99,7 @@ def test_the_winner_of_the_tuning_seeds_runs_on_the_others(run):
 
     assert "(not tuned)" in run(TUNED, "--no-tuning --seeds 1").out
     assert rows("results.csv", "seed", "greedy_return") == [[100, 8]]
+    assert not Path("out/tuning.csv").exists()
 
 
 def test_a_setting_that_fails_is_reported_and_cannot_win(run):
@@ -122,6 +124,43 @@ def test_plot_fits_the_exponent_of_a_finished_sweep(run, hardexplore):
     assert rows("scaling.csv", "size", "median", "exponent") == [[1, 2, 2], [2, 8, 2], [4, 32, 2]]
     assert "did you mean 'size'" in hardexplore("plot out --scaling sise --metric steps").err
     assert "name the argument with --scaling" in hardexplore("plot out --metric steps").err
+
+
+def test_a_size_whose_runs_left_only_an_error_stays_in_the_scaling_table(run, hardexplore):
+    text = FILE.replace("[[agents]]", "grid.size = [1, 2, 4]\n[[agents]]")
+    run(text, "--seeds 1")
+    (folder,) = Path("out").glob("runs/*size-4/*/*")
+    for path in folder.iterdir():
+        path.unlink()
+    (folder / "error.txt").write_text("as a run that fails on Ray leaves it")
+    hardexplore("plot out --scaling size --metric steps")
+    assert rows("scaling.csv", "size", "runs_with_value") == [[1, 1], [2, 1], [4, 0]]
+    assert "Runs: 2 already finished, 1 new\n" in run(text, "--seeds 1 --dry-run").out
+
+    manifest = json.loads(Path("out/sweep.json").read_text())
+    del manifest["env_args"]  # as earlier releases wrote it
+    Path("out/sweep.json").write_text(json.dumps(manifest))
+    assert "2.00" in hardexplore("plot out --scaling size --metric steps").out
+
+
+def test_a_run_that_was_resumed_to_another_budget_is_trained_again(run, hardexplore):
+    run(FILE, "--seeds 1")
+    (summary,) = Path("out").glob("runs/*/*/*/summary.json")
+    summary.unlink()
+    assert hardexplore(f"train --resume {summary.parent} --episodes 1").status == 0
+    assert "1 whose budget or agent's defaults have changed" in run(FILE, "--seeds 1").out
+    assert json.loads(summary.read_text())["episodes"] == 2
+
+
+def test_a_regret_plot_without_any_regret_says_so(run):
+    assert "The regret plot is empty" in run(FILE.replace('["return"]', '["regret"]'), "--seeds 1").out
+
+
+def test_features_are_found_in_the_current_folder(run, hardexplore):
+    Path("own_features.py").write_text("import numpy\ndef phi(observation): return numpy.eye(2)")
+    result = hardexplore("train rlsvi DeepSea-v0 --agent-arg features=own_features:phi --steps 20 --out one")
+    sys.modules.pop("own_features", None)
+    assert result.status == 0
 
 
 def test_hostile_labels_stay_text_in_paths_plots_and_tables(run, tmp_path):

@@ -41,6 +41,7 @@ def test_fewer_seeds_are_runs_of_the_full_sweep(full):
     cut = cuts.with_seeds(full, 1)
     assert cut.runs == [run for run in full.runs if run.spec.seed == 10]
     assert cut.trials == [run for run in full.trials if run.spec.seed == 3]
+    assert (cut.title, cuts.with_seeds(full, 2).title) == ("Trial (tuned on 1 of its seeds)", "Trial")
 
 
 def test_only_keeps_all_of_a_kind_that_is_not_named(full):
@@ -63,6 +64,12 @@ def test_a_shortened_run_keeps_the_full_runs_schedule(full, tmp_path, monkeypatc
     assert summary["steps"] == 200
     epsilon = pd.read_csv(tmp_path / "run/progress.csv")["rollout/exploration_rate"].iloc[-1]
     assert epsilon == pytest.approx(0.8, abs=0.01)
+
+
+def test_the_quick_form_keeps_a_later_point_of_a_grid_that_was_asked_for(tmp_path):
+    (tmp_path / "trial.toml").write_text(FILE.replace('"dqn"', '"dqn"\ngrid.gamma = [0.5, 0.9]'))
+    cut = cuts.quick(cuts.only(load_experiment(tmp_path / "trial.toml"), ["dqn (gamma=0.9)"]))
+    assert [run.spec.agent_args["gamma"] for run in cut.runs] == [0.9]
 
 
 def test_the_quick_form_still_tunes_and_has_its_own_folder(full):
