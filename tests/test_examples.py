@@ -76,7 +76,14 @@ def test_the_sweep_gives_a_table_and_a_plot():
 def test_the_other_tasks_train_every_agent():
     assert main(["run", str(EXAMPLES / "other-tasks.toml"), "--quick"]) == 0
     results = pd.read_csv("runs/other-tasks-quick/results.csv")
-    assert len(results) == 6 and set(results["status"]) == {"finished"}
+    assert len(results) == 8 and set(results["status"]) == {"finished"}
+
+
+def test_the_measure_of_many_runs_trains_only_one(tmp_path):
+    script = runpy.run_path(str(EXAMPLES / "measure_sweeps.py"))
+    script["many_runs"].__globals__["seconds"] = lambda *line: float(main(list(map(str, line))))
+    assert script["many_runs"](tmp_path, 1, 10).endswith("10 runs: resume 0.0 s, plot 0.0 s")
+    assert len(list(tmp_path.rglob("model.zip"))) == 1 and len(pd.read_csv("out/results.csv")) == 10
 
 
 def test_the_measures_of_memory_and_slowing_down():
