@@ -51,6 +51,7 @@ class Bonus(SavesOptimisers):
     An agent builds it as ``MyBonus(observation_space, action_space, **bonus_kwargs)``. Observations
     arrive as float tensors (or a dictionary of them), with categories one-hot and images in [0, 1].
     Parameters, buffers and any optimiser held as an attribute are saved with the agent.
+    A batch may be a single row, so use ``LayerNorm`` in place of ``BatchNorm``.
     """
 
     state_only: bool = False
