@@ -147,6 +147,25 @@ def test_format_1_files_open_whole(agent):
     assert model.learn(10, reset_num_timesteps=False).num_timesteps == 50
 
 
+@pytest.mark.parametrize("fixture", ["cnn", "bonus-class", "dqn"])
+def test_format_1_files_with_a_cnn_a_bonus_class_or_no_bonus_open_whole(fixture):
+    expected = json.loads((FIXTURES / "values.json").read_text())[fixture]
+    env = (
+        gym.make("RandomMaze-v0", layout_seed=0, cells=2)
+        if fixture == "cnn"
+        else gym.make("DeepSea-v0", size=8)
+    )
+    model, start = BonusDQN.load(FIXTURES / f"{fixture}.zip", env, device="cpu"), env.reset()[0]
+    np.testing.assert_allclose(model.q_values(start), expected["q"], atol=1e-4)
+    if "bonus" in expected:
+        np.testing.assert_allclose(model.bonus_values(start), expected["bonus"], rtol=1e-3)
+    if fixture == "cnn":
+        policy = type(model.policy).load(FIXTURES / "cnn-policy.pt", device="cpu")
+        np.testing.assert_allclose(policy.q_net(th.tensor(start[None])).detach()[0], expected["q"], atol=1e-4)
+        assert policy.predict(start, deterministic=True)[0] == np.argmax(expected["q"])
+    assert model.learn(10, reset_num_timesteps=False).num_timesteps == 50
+
+
 def test_files_that_cannot_be_used_say_why(small, tmp_path):
     model, path = small("bsp").learn(20), tmp_path / "model.zip"
     model.save(path)
