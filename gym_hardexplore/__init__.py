@@ -2,6 +2,8 @@
 
 import gymnasium
 
+from gym_hardexplore.adapters import make
+
 # id -> (entry point, description). No entry has a time limit, as each horizon follows the arguments.
 ENVIRONMENTS: dict[str, tuple[str, str]] = {
     "RandomisedChain-v0": (
@@ -42,4 +44,4 @@ for _id, (_entry_point, _) in ENVIRONMENTS.items():
     gymnasium.register(_id, _entry_point)
     gymnasium.register(f"hardexplore/{_id}", _entry_point)
 
-__all__ = ["ENVIRONMENTS"]
+__all__ = ["ENVIRONMENTS", "make"]

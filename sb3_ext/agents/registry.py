@@ -11,6 +11,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from gym_hardexplore import make
 from gym_hardexplore.checks import check_arguments, check_choice
 from sb3_ext.classic.catalogue import CLASSIC_AGENTS
 
@@ -93,7 +94,7 @@ def agent_settings(name: str, env_id: str | None, /, **overrides: Any) -> dict[s
 def make_agent(name: str, env: Any, **overrides: Any) -> Any:
     """Build an agent by its name, with its preset for ``env``: an environment, a ``VecEnv`` or an id."""
     if isinstance(env, str):
-        env = gym.make(env)
+        env = make(env)
     if applied := preset(name, _id_of(env)):
         # The lowest level that Python shows without any set-up.
         logger.warning("%s uses its preset for %s: %s", name, _id_of(env), applied)

@@ -5,15 +5,18 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from gym_hardexplore.adapters import import_suite, make
 from gym_hardexplore.checks import argument_names, check_choice
 from sb3_ext.experiments.user_code import import_user_module
 
 
 def registered_id(env_id: str) -> str:
-    """The id without any ``module:`` prefix, having imported that module."""
+    """The id without any ``module:`` prefix, having imported that module, or else the id's suite."""
     module, _, name = env_id.rpartition(":")
     if module:
         import_user_module(module, f"environment {env_id!r}")
+    else:
+        import_suite(name)
     return check_choice("environment", name, gym.registry)
 
 
@@ -25,10 +28,10 @@ def env_argument_names(env_id: str) -> list[str]:
 
 
 def make_env(env_id: str, arguments: dict[str, Any]) -> gym.Env:
-    """``gym.make``, raising ``ValueError`` for a bad id or argument."""
+    """``gym_hardexplore.make``, raising ``ValueError`` for a bad id or argument."""
     name = registered_id(env_id)
     try:
-        env = gym.make(name, **arguments)
+        env = (make if name == env_id else gym.make)(name, **arguments)
     except (TypeError, AssertionError, KeyError) as error:
         # Checked only after a failure, since a constructor may take **kwargs.
         valid = [*env_argument_names(name), "max_episode_steps"]

@@ -25,8 +25,7 @@ def evaluate(model: Any, spec: RunSpec, episodes: int) -> dict[str, Any]:
     check_integer("episodes", episodes, 1, MAX_EVAL_EPISODES)
     returns, successes, capped = [], [], 0
     with make_env(spec.env_id, spec.env_args) as env:
-        # Past every training seed, so that no training episode is replayed.
-        env.reset(seed=2**32 + spec.seed)
+        env.reset(seed=fresh_seed(spec.seed))
         for _ in range(episodes):
             total, ended, info = _play(model, env)
             returns.append(total)
@@ -36,6 +35,11 @@ def evaluate(model: Any, spec: RunSpec, episodes: int) -> dict[str, Any]:
     if any(success is not None for success in successes):
         result["greedy_success_rate"] = fmean(bool(success) for success in successes)
     return result
+
+
+def fresh_seed(run_seed: int, episode: int = 0) -> int:
+    """A seed unrelated to training's. It is below 2**32, as NumPy's older generator needs."""
+    return int(np.random.SeedSequence(run_seed, spawn_key=(episode,)).generate_state(1)[0])
 
 
 def load_run(folder: Path) -> tuple[RunSpec, Any]:

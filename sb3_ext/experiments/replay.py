@@ -14,7 +14,7 @@ from gym_hardexplore.envs.swing_up import CartPoleSwingUp
 from gym_hardexplore.rendering import Overlay, can_draw, draw
 from sb3_ext.experiments import folder as files
 from sb3_ext.experiments.environments import episode_limit, make_env
-from sb3_ext.experiments.evaluation import EPISODE_CAP, greedy_action, load_run
+from sb3_ext.experiments.evaluation import EPISODE_CAP, fresh_seed, greedy_action, load_run
 from sb3_ext.experiments.heatmaps import read_visits
 from sb3_ext.visit_map import NO_GEOMETRY
 
@@ -75,8 +75,7 @@ class PolicyFilm(Film):
         self.start()
 
     def start(self, episode: int = 0) -> None:
-        # Past every training seed, as in evaluation.
-        self._observation, _ = self.env.reset(seed=(episode + 1) * 2**32 + self._spec.seed)
+        self._observation, _ = self.env.reset(seed=fresh_seed(self._spec.seed, episode))
         self.steps, self.episode_return, self.ended = 0, 0.0, False
         self._state: Any = None
 

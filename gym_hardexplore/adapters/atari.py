@@ -1,0 +1,22 @@
+"""The Arcade Learning Environment, as Machado et al. 2018 advise: sticky actions, and true scores."""
+
+from typing import Any
+
+import ale_py
+import cv2  # noqa: F401  AtariPreprocessing needs it, and would not name our extra.
+import gymnasium as gym
+from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
+
+FRAME_SKIP = 4
+STACK_SIZE = 4
+
+gym.register_envs(ale_py)
+ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # its banner
+
+
+def make(env_id: str, frameskip: int = FRAME_SKIP, **kwargs: Any) -> gym.Env:
+    """Four grey frames of 84 x 84. The wrapper does the skipping, so that it can pool the last two."""
+    limit = kwargs.pop("max_episode_steps", None)  # in the agent's steps, not in frames
+    env: gym.Env = AtariPreprocessing(gym.make(env_id, frameskip=1, **kwargs), frame_skip=frameskip)
+    env = FrameStackObservation(env, STACK_SIZE)
+    return env if limit is None else gym.wrappers.TimeLimit(env, limit)

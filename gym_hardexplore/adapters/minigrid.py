@@ -1,0 +1,85 @@
+"""MiniGrid (Chevalier-Boisvert et al. 2023): the stock task, seen as one-hot planes."""
+
+from functools import lru_cache
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from minigrid.core.constants import COLOR_TO_IDX, DIR_TO_VEC, OBJECT_TO_IDX, STATE_TO_IDX
+from minigrid.core.world_object import Wall
+from minigrid.minigrid_env import MiniGridEnv
+
+# A plane for each kind of object, then for each colour, then for each state of a door.
+_SIZES = len(OBJECT_TO_IDX), len(COLOR_TO_IDX), len(STATE_TO_IDX)
+_FIELDS = np.repeat(np.arange(3), _SIZES)
+_CODES = np.concatenate([np.arange(size, dtype=np.uint8) for size in _SIZES])[:, None, None]
+_EMPTY = (OBJECT_TO_IDX["empty"], 0, 0)
+_FORWARDS = [vector.tolist() for vector in DIR_TO_VEC]
+_OUTSIDE = Wall()
+
+
+def make(env_id: str, **kwargs: Any) -> gym.Env:
+    env = gym.make(env_id, **kwargs)
+    task: Any = env.unwrapped
+    kind = type(task)
+    if kind.gen_obs is MiniGridEnv.gen_obs and kind.gen_obs_grid is MiniGridEnv.gen_obs_grid:
+        task.gen_obs = QuickView(task)
+    return OneHotView(env)
+
+
+class OneHotView(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
+    """The agent's view as zeros and ones, shaped (20, 7, 7), without the mission or the compass."""
+
+    def __init__(self, env: gym.Env) -> None:
+        gym.utils.RecordConstructorArgs.__init__(self)
+        super().__init__(env)
+        view: Any = env.observation_space
+        self.observation_space = gym.spaces.Box(0, 1, (len(_CODES), *view["image"].shape[:2]), np.uint8)
+
+    def observation(self, observation: dict[str, Any]) -> np.ndarray:
+        return (observation["image"].transpose(2, 0, 1).take(_FIELDS, 0) == _CODES).view(np.uint8)
+
+
+class QuickView:
+    """Gives exactly what ``MiniGridEnv.gen_obs`` does, which is most of a stock step's time.
+
+    It reads the cells in place, row by row until the light gives out, and copies and turns no grid.
+    """
+
+    def __init__(self, task: MiniGridEnv) -> None:
+        self.task = task
+
+    def __call__(self) -> dict[str, Any]:
+        task = self.task
+        size, cells, width, height = task.agent_view_size, task.grid.grid, task.grid.width, task.grid.height
+        (x, y), (dx, dy), half = map(int, task.agent_pos), _FORWARDS[task.agent_dir], size // 2
+        image, lit = [(0, 0, 0)] * size**2, 1 << half
+        for ahead in range(size):
+            row, clear = [], 0
+            for side in range(size):
+                i, j = x + dx * ahead - dy * (side - half), y + dy * ahead + dx * (side - half)
+                cell = cells[j * width + i] if 0 <= i < width and 0 <= j < height else _OUTSIDE
+                row.append(cell)
+                if cell is None or cell.see_behind():
+                    clear |= 1 << side
+            seen, lit = (range(size), 1) if task.see_through_walls else _spread_light(lit, clear, size)
+            for side in seen:
+                image[side * size + size - 1 - ahead] = _EMPTY if row[side] is None else row[side].encode()
+            if not lit:
+                break
+        image[half * size + size - 1] = task.carrying.encode() if task.carrying else _EMPTY
+        codes = np.frombuffer(bytearray().join(map(_as_bytes, image)), np.uint8).reshape(size, size, 3)
+        return {"image": codes, "direction": task.agent_dir, "mission": task.mission}
+
+
+_as_bytes = lru_cache(maxsize=1024)(bytes)
+
+
+@lru_cache(maxsize=2**14)
+def _spread_light(lit: int, clear: int, size: int) -> tuple[tuple[int, ...], int]:
+    """A row's visible cells, and the light that enters the next. Bit i stands for cell i of a row."""
+    for _ in range(size):
+        passing = lit & clear
+        onwards = (passing | passing << 1 | passing >> 1) & (2**size - 1)
+        lit |= onwards
+    return tuple(side for side in range(size) if lit >> side & 1), onwards

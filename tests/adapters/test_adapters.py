@@ -1,0 +1,128 @@
+"""Each adapter against its suite's stock environment."""
+
+import copy
+import sys
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env
+from minigrid.wrappers import OneHotPartialObsWrapper
+from PIL import Image
+
+from gym_hardexplore import make
+from sb3_ext import make_agent
+from sb3_ext.cli import main
+
+SUITES = {"MiniGrid-DoorKey-8x8-v0": "minigrid", "MinAtar/Breakout-v1": "minatar", "ALE/Freeway-v5": "atari"}
+
+
+def trajectory(env, steps, seed=3):
+    rng = np.random.default_rng(0)
+    yield env.reset(seed=seed)[0], ()
+    for action in rng.integers(env.action_space.n, size=steps):
+        observation, *outcome, _ = env.step(action)
+        yield observation, outcome
+        if outcome[1] or outcome[2]:
+            yield env.reset()[0], ()
+
+
+@pytest.mark.parametrize(
+    ("task", "arguments"),
+    [
+        ("DoorKey-5x5-v0", {}),
+        ("DoorKey-8x8-v0", {"agent_view_size": 5}),
+        ("MultiRoom-N4-S5-v1", {}),
+        ("ObstructedMaze-1Dlh-v0", {}),
+        ("KeyCorridorS3R3-v0", {}),
+        ("Dynamic-Obstacles-6x6-v0", {}),  # things move, and walls are transparent
+        ("LavaCrossingS9N2-v0", {}),
+        ("FourRooms-v0", {"agent_view_size": 11}),
+        ("MemoryS7-v0", {}),
+    ],
+)
+def test_minigrid_is_the_stock_task_step_for_step(task, arguments):
+    ours = make(f"MiniGrid-{task}", **arguments)
+    stock = OneHotPartialObsWrapper(gym.make(f"MiniGrid-{task}", **arguments))
+    assert ours.action_space == stock.action_space
+    for (planes, outcome), (view, expected) in zip(
+        trajectory(ours, 500), trajectory(stock, 500), strict=True
+    ):
+        np.testing.assert_array_equal(planes, view["image"].transpose(2, 0, 1))
+        assert outcome == expected
+
+
+def test_a_copy_of_a_minigrid_sees_its_own_grid():
+    env = make("MiniGrid-DoorKey-8x8-v0")
+    first, twin = env.reset(seed=0)[0], copy.deepcopy(env)
+    env.step(0)
+    np.testing.assert_array_equal(twin.step(6)[0], first)
+
+
+@pytest.mark.parametrize("game", ["Breakout", "Freeway", "Seaquest"])
+@pytest.mark.filterwarnings("ignore:.*WARN")
+def test_minatar_is_the_stock_game_with_its_channels_first(game):
+    ours, stock = make(f"MinAtar/{game}-v1"), gym.make(f"MinAtar/{game}-v1")
+    for (planes, outcome), (board, expected) in zip(
+        trajectory(ours, 200), trajectory(stock, 200), strict=True
+    ):
+        np.testing.assert_array_equal(planes, board.transpose(2, 0, 1))
+        assert outcome == expected
+
+
+def test_a_minatar_seed_gives_one_episode_whatever_came_before():
+    env = make("MinAtar/Breakout-v1", sticky_action_prob=1.0)
+    boards = []
+    for last in (1, 3):
+        env.unwrapped.game.last_action = last
+        boards.append([board for board, _ in trajectory(env, 3)])
+    np.testing.assert_array_equal(*boards)
+
+
+def test_atari_has_sticky_actions_four_frames_a_step_and_true_scores():
+    env = make("ALE/SpaceInvaders-v5", max_episode_steps=150)
+    assert env.observation_space == gym.spaces.Box(0, 255, (4, 84, 84), np.uint8)
+    assert env.unwrapped.ale.getFloat("repeat_action_probability") == 0.25
+    start = env.reset(seed=0)[1]["episode_frame_number"]
+    steps = [env.step(1) for _ in range(150)]
+    assert steps[-1][4]["episode_frame_number"] == start + 4 * 150
+    assert [step[3] for step in steps[-2:]] == [False, True]
+    assert max(step[1] for step in steps) > 1
+
+
+@pytest.mark.parametrize("env_id", list(SUITES)[:2])
+@pytest.mark.filterwarnings("ignore:.*WARN")
+def test_gymnasiums_checker_passes(env_id):
+    check_env(make(env_id), skip_render_check=True)
+
+
+def test_other_ids_and_those_with_a_module_stay_raw():
+    assert "mission" in make("minigrid:MiniGrid-Empty-5x5-v0").observation_space.spaces
+    assert make("ale_py:ALE/Freeway-v5").observation_space.shape == (210, 160, 3)
+    assert make("DeepSea-v0", size=3).observation_space.shape == (3, 3)
+
+
+@pytest.mark.parametrize(("env_id", "extra"), SUITES.items())
+def test_a_missing_extra_is_named(env_id, extra, monkeypatch, capsys):
+    monkeypatch.delitem(sys.modules, f"gym_hardexplore.adapters.{extra}", raising=False)
+    for module in ("minigrid.core.constants", "minatar.gym", "ale_py"):
+        monkeypatch.setitem(sys.modules, module, None)
+    assert main(["train", "dqn", env_id]) == 2
+    assert f"gym-hardexplore[{extra}]" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("policy", ["MlpPolicy", "CnnPolicy"])
+@pytest.mark.parametrize("env_id", SUITES)
+def test_both_policies_take_what_the_adapters_give(env_id, policy):
+    model = make_agent("approx-rnd", env_id, policy=policy, learning_starts=10, batch_size=4).learn(16)
+    assert model._n_updates > 0
+
+
+@pytest.mark.parametrize("env_id", SUITES)
+def test_the_commands_need_no_glue(env_id, tmp_path):
+    short = ["--steps=20", "--eval-episodes=1", "--env-arg=max_episode_steps=8"]
+    assert main(["train", "approx-rnd", env_id, *short, "--out", str(tmp_path / "run")]) == 0
+    assert main(["eval", str(tmp_path / "run"), "--episodes=1"]) == 0
+    assert main(["watch", str(tmp_path / "run"), "--gif", str(tmp_path / "film.gif")]) == 0
+    with Image.open(tmp_path / "film.gif") as film:
+        assert film.width > 100 and np.ptp(film.convert("L")) > 100
