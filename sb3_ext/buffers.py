@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_ext.observations import KEY_OVERHEAD, ObservationCodec
 from sb3_ext.pair_groups import Pair, PairGroups
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # Repeats are looked for among this many recent distinct observations, or the buffer's size if less.
 MAX_SHARED_KEYS = 2**16
 # What ``PairGroups`` spends on a transition whose pair is new.
@@ -97,7 +97,7 @@ class TransitionBuffer(ReplayBuffer):
         self._start_transient_state()
 
     def __getstate__(self) -> dict[str, Any]:
-        transient = ("codec", "rng", "_shared", "_groups")
+        transient = ("codec", "rng", "n_added", "all_keys", "hashes", "_shared", "_groups")
         return {name: value for name, value in vars(self).items() if name not in transient}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -106,12 +106,20 @@ class TransitionBuffer(ReplayBuffer):
                 f"this replay buffer has format {state['format_version']}, and this release reads up to "
                 f"{FORMAT_VERSION}; upgrade gym-hardexplore"
             )
-        vars(self).update(state)
+        vars(self).update(state, format_version=FORMAT_VERSION)
         self._start_transient_state()
 
     def _start_transient_state(self) -> None:
-        self.codec = ObservationCodec(self.observation_space)
+        self.codec = ObservationCodec(self.observation_space, share_frames=True)
+        # Flat, with the next observations after the others: a transition's are keys.size places apart.
+        both = np.stack([self.keys, self.next_keys])
+        self.all_keys, (self.keys, self.next_keys) = both.ravel(), both
+        self.hashes = np.zeros(both.size, np.int64)
+        stored = self.size() * self.n_envs
+        for start in (0, self.keys.size):
+            self.hashes[start : start + stored] = list(map(hash, self.all_keys[start : start + stored]))
         self.rng = np.random.default_rng()  # an agent puts its own here
+        self.n_added = (self.pos + self.full * self.buffer_size) * self.n_envs  # at least, if it was loaded
         self._shared: dict[bytes, bytes] = {}
         self._groups: PairGroups | None = None  # built when first drawn from
 
@@ -162,6 +170,7 @@ class TransitionBuffer(ReplayBuffer):
             self.continues[row, env] = False
             self.keys[row, env] = self.next_keys[previous, env] if follows else share(key, key)
             self.next_keys[row, env] = share(next_key, next_key)
+            self.hashes[indices[env]], self.hashes[indices[env] + self.keys.size] = hash(key), hash(next_key)
             if self.handle_timeout_termination:
                 self.timeouts[row, env] = infos[env].get("TimeLimit.truncated", False)
         self.actions[row] = action.reshape(-1, 1)
@@ -174,6 +183,7 @@ class TransitionBuffer(ReplayBuffer):
         if self._groups is not None:
             for index in indices:
                 self._groups.add(self._pair(index), index)
+        self.n_added += self.n_envs
         self.pos = (row + 1) % self.buffer_size
         self.full = self.full or self.pos == 0
 
@@ -182,18 +192,36 @@ class TransitionBuffer(ReplayBuffer):
         end = self.pos * self.n_envs
         return np.arange(end - min(count, self.size() * self.n_envs), end) % self.keys.size
 
+    def n_stored(self) -> int:
+        """How many transitions there are to sample from."""
+        if not self.size():
+            raise ValueError("cannot sample from an empty replay buffer")
+        return self.size() * self.n_envs
+
+    def following_places(self, indices: np.ndarray) -> np.ndarray:
+        """In ``all_keys``, where each one's env next acted, after any reset; or else its next observation."""
+        following = (indices + self.n_envs) % self.keys.size
+        return np.where(following // self.n_envs == self.pos, indices + self.keys.size, following)
+
     def draw(self, count: int) -> np.ndarray:
         """Flat indices of ``count`` random transitions: recent ones, uniform ones, then distinct ones."""
-        stored = self.size() * self.n_envs
-        if stored == 0:
-            raise ValueError("cannot sample from an empty replay buffer")
+        stored = self.n_stored()
         recent = round(count * self.recent_fraction)
         distinct = round((count - recent) * self.distinct_fraction)
         ages = self.rng.random(count - distinct)
         ages[:recent] *= min(self.recent_steps, stored)
         ages[recent:] *= stored
         indices = (self.pos * self.n_envs - 1 - ages.astype(np.int64)) % self.keys.size
-        return np.concatenate([indices, self._grouped().draw(distinct, self.rng)]) if distinct else indices
+        return np.concatenate([indices, self.draw_distinct(distinct)]) if distinct else indices
+
+    def draw_distinct(self, count: int) -> list[int]:
+        """Flat indices of ``count`` transitions, drawn evenly over distinct (observation, action) pairs."""
+        self.n_stored()
+        return self._grouped().draw(count, self.rng)
+
+    def is_only_one(self, index: int) -> bool:
+        """Whether no other stored transition has this one's observation and action."""
+        return self._grouped().count(self._pair(index)) == 1
 
     def windows(self, starts: np.ndarray) -> Windows:
         """Follow each transition for ``n_steps``, or to its episode's end or the newest step."""
@@ -237,7 +265,7 @@ class TransitionBuffer(ReplayBuffer):
         self.keys.fill(None)
         self.next_keys.fill(None)
         self._shared.clear()
-        self._groups = None
+        self._groups, self.n_added = None, 0
 
     def _pair(self, index: int) -> Pair:
         return self.keys.item(index), self.actions.item(index)

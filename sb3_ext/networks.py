@@ -1,7 +1,7 @@
 """Layers and normalisers, in plain torch."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -68,11 +68,6 @@ class InputScaler(nn.Module):
 
     def forward(self, inputs: th.Tensor) -> th.Tensor:
         return (inputs - self.centre) * self.scale
-
-    def for_rows(self) -> Callable[[np.ndarray], np.ndarray]:
-        """``forward`` for flattened inputs in NumPy."""
-        centre, scale = self.centre.numpy().ravel(), self.scale.numpy().ravel()
-        return lambda rows: (rows - centre) * scale
 
 
 class DictScaler(nn.Module):
@@ -161,10 +156,23 @@ def _like_linear(shape: tuple[int, ...], fan_in: int) -> nn.Parameter:
     return nn.Parameter(th.empty(shape).uniform_(-(fan_in**-0.5), fan_in**-0.5))
 
 
+class InputLinear(nn.Module):
+    """``nn.Linear`` with its weight shaped (in, out), so that what one input touches lies side by side."""
+
+    def __init__(self, in_features: int, out_features: int) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+        self.weight = _like_linear((in_features, out_features), in_features)
+        self.bias = _like_linear((out_features,), in_features)
+
+    def forward(self, inputs: th.Tensor) -> th.Tensor:
+        return nn.functional.linear(inputs, self.weight.T, self.bias)
+
+
 class FanOutLinear(nn.Module):
     """A linear layer for each member, on one shared input: (batch, in) to (members, batch, out).
 
-    The weight is (in, members, out), so that all that one input touches lies side by side.
+    The weight is (in, members, out), for the reason that ``InputLinear`` gives.
     """
 
     def __init__(self, n_members: int, in_features: int, out_features: int) -> None:

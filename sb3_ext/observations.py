@@ -1,9 +1,8 @@
 """Observations as keys: short, exact byte strings that can be shared, compared and looked up."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import filterfalse
-from typing import Any, Self
+import hashlib
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -19,6 +18,9 @@ WORD = np.dtype("<u4")
 MIN_SPARSE_WORDS = 256
 # What Python spends on a byte string and its entry in a dictionary.
 KEY_OVERHEAD = 120
+# A stack is held frame by frame if its frames are this large. Repeats are looked for among so many.
+MIN_FRAME_BYTES = 2048
+MAX_SHARED_FRAMES = 4096
 
 
 def check_observation_space(space: spaces.Space) -> None:
@@ -33,14 +35,29 @@ def check_observation_space(space: spaces.Space) -> None:
             )
 
 
+class StackKey(bytes):
+    """The key of a stack of frames: their digests. It shares the frames themselves with its neighbours."""
+
+    frames: tuple[bytes, ...]
+
+
+def stored_size(key: bytes) -> int:
+    """What each key like this adds to a buffer. A stack that repeats a frame is taken to be a film."""
+    if not isinstance(key, StackKey):
+        return len(key)
+    return len(key.frames[0]) * (len(key.frames) if len(set(key.frames)) == len(key.frames) else 1)
+
+
 class ObservationCodec:
     """Turns observations into keys and back, bit for bit.
 
     A key holds the observation's bytes or, when at most a quarter of its 4-byte words are non-zero,
     their indices and then their values. The length tells the two forms apart.
+
+    :param share_frames: give each large, dense image with its channels first a ``StackKey``
     """
 
-    def __init__(self, space: spaces.Space) -> None:
+    def __init__(self, space: spaces.Space, share_frames: bool = False) -> None:
         self.space = space
         self.is_dict = isinstance(space, spaces.Dict)
         self.is_numbers = isinstance(space, spaces.Box | spaces.MultiBinary) and not is_image_space(space)
@@ -51,6 +68,10 @@ class ObservationCodec:
         self._padding = bytes(-np.dtype(fields).itemsize % WORD.itemsize)
         self._record = np.dtype([*fields, ("", np.uint8, (len(self._padding),))])
         self.dense_bytes = self._record.itemsize
+        shape = space.shape or ()
+        is_stack = share_frames and len(shape) == 3 and shape[0] > 1
+        self._frame_bytes = (self.dense_bytes - len(self._padding)) // shape[0] if is_stack else 0
+        self._frames: dict[bytes, tuple[bytes, bytes]] = {}
 
     def encode(self, observations: Any) -> list[bytes]:
         """One key for each row of a batch, given as an array or a dictionary of arrays."""
@@ -79,12 +100,28 @@ class ObservationCodec:
         if self.dense_bytes < MIN_SPARSE_WORDS * WORD.itemsize:
             return dense
         words = np.frombuffer(dense, WORD)
+        if 4 * np.count_nonzero(words) > len(words):
+            return self._by_frame(dense) if self._frame_bytes >= MIN_FRAME_BYTES else dense
         indices = np.flatnonzero(words != 0)
-        if 4 * len(indices) > len(words):
-            return dense
         return indices.astype(WORD).tobytes() + words[indices].tobytes()
 
+    def _by_frame(self, dense: bytes) -> StackKey:
+        if len(self._frames) > MAX_SHARED_FRAMES:
+            self._frames.clear()
+        known = []
+        for start in range(0, len(dense) - len(self._padding), self._frame_bytes):
+            frame = dense[start : start + self._frame_bytes]
+            if frame not in self._frames:
+                self._frames[frame] = frame, hashlib.sha256(frame).digest()[:16]
+            known.append(self._frames[frame])
+        frames, digests = zip(*known, strict=True)
+        key = StackKey(b"".join(digests))
+        key.frames = frames
+        return key
+
     def _lengthen(self, key: bytes) -> bytes:
+        if isinstance(key, StackKey):
+            return b"".join((*key.frames, self._padding))
         if len(key) == self.dense_bytes:
             return key
         indices, values = np.frombuffer(key, WORD).reshape(2, -1)
@@ -93,19 +130,30 @@ class ObservationCodec:
         return words.tobytes()
 
 
-@dataclass
 class ObservationBatch:
     """Observations held as keys, and decoded only if something needs their values."""
 
-    keys: list[bytes]
-    codec: ObservationCodec
-    device: th.device
-    normaliser: VecNormalize | None = None
-    normalize_images: bool = True
-    _inputs: Any = field(default=None, init=False, repr=False)
+    sparse: tuple[Any, Any] = None, None  # see RowTable
+    _inputs: Any = None
+
+    def __init__(
+        self,
+        keys: list[bytes],
+        codec: ObservationCodec,
+        device: th.device,
+        normaliser: VecNormalize | None = None,
+        normalize_images: bool = True,
+    ) -> None:
+        self.keys, self.codec, self.device = keys, codec, device
+        self.normaliser, self.normalize_images = normaliser, normalize_images
 
     def __len__(self) -> int:
         return len(self.keys)
+
+    @property
+    def hashes(self) -> np.ndarray:
+        """Of the keys. They have 64 bits, so they can stand for the keys within one process."""
+        return np.array(list(map(hash, self.keys)), np.int64)
 
     @property
     def cacheable(self) -> bool:
@@ -127,55 +175,34 @@ class ObservationBatch:
         """The same inputs in NumPy, each flattened to one row."""
         if self.codec.is_numbers:
             return self._decoded().reshape(len(self.keys), -1).astype(np.float32, copy=False)
+        if isinstance(space := self.codec.space, spaces.Discrete):
+            return (self._decoded().reshape(-1, 1) == np.arange(space.n)).astype(np.float32)
         return flatten_inputs(self.inputs).cpu().numpy()
 
     def _decoded(self) -> Any:
         arrays = self.codec.decode(self.keys)
         return arrays if self.normaliser is None else self.normaliser.normalize_obs(arrays)
 
-    def with_keys(self, keys: list[bytes]) -> Self:
+    def with_keys(self, keys: list[bytes]) -> "ObservationBatch":
         """Other observations from the same source."""
-        return type(self)(keys, self.codec, self.device, self.normaliser, self.normalize_images)
+        return ObservationBatch(keys, self.codec, self.device, self.normaliser, self.normalize_images)
 
-    def unnormalised(self) -> Self:
+    def subset(self, rows: np.ndarray) -> "ObservationBatch":
+        """These rows, with what has been worked out for them."""
+        subset = self.with_keys(list(map(self.keys.__getitem__, rows.tolist())))
+        identity, sparse = self.sparse
+        if sparse is not None:
+            subset.sparse = identity, (sparse[0].take(rows, 0), *sparse[1:])
+        return subset
+
+    def unnormalised(self) -> "ObservationBatch":
         """The same observations, as they were before ``VecNormalize``."""
-        return self if self.normaliser is None else replace(self, normaliser=None)
+        if self.normaliser is None:
+            return self
+        return ObservationBatch(self.keys, self.codec, self.device, None, self.normalize_images)
 
 
-def merge_duplicates(keys: list[Any]) -> tuple[list[Any], np.ndarray]:
-    """The distinct keys in the order of their first use, and each given key's place among them."""
-    distinct = list(dict.fromkeys(keys))
-    places = dict(zip(distinct, range(len(distinct)), strict=True))
-    return distinct, np.fromiter(map(places.__getitem__, keys), np.int64, len(keys))
+class HashedBatch(ObservationBatch):
+    """A batch whose hashes are known already."""
 
-
-class RowCache:
-    """Remembers a fixed function's row for each distinct observation. It starts afresh when full."""
-
-    def __init__(self, compute: Callable[[ObservationBatch], np.ndarray], max_bytes: int = 2**27) -> None:
-        self._compute = compute
-        self._max_bytes = max_bytes
-        self._clear()
-
-    def __call__(self, batch: ObservationBatch) -> np.ndarray:
-        if self._bytes > self._max_bytes:
-            self._clear()
-        if missing := list(filterfalse(self._places.__contains__, batch.keys)):
-            self._add(batch.with_keys(list(dict.fromkeys(missing))))
-        rows = np.fromiter(map(self._places.__getitem__, batch.keys), np.int64, len(batch))
-        return self._table.take(rows, 0)
-
-    def _clear(self) -> None:
-        self._places: dict[bytes, int] = {}
-        self._table = np.empty(0)
-        self._bytes = 0
-
-    def _add(self, batch: ObservationBatch) -> None:
-        rows = self._compute(batch)
-        start, end = len(self._places), len(self._places) + len(batch)
-        if end > len(self._table):
-            spare = np.empty((end, *rows.shape[1:]), rows.dtype)
-            self._table = np.concatenate([self._table, spare]) if start else spare
-        self._table[start:end] = rows
-        self._places.update(zip(batch.keys, range(start, end), strict=True))
-        self._bytes += rows.nbytes + sum(len(key) + KEY_OVERHEAD for key in batch.keys)
+    hashes: Any = None

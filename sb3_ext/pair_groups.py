@@ -16,6 +16,9 @@ class PairGroups:
     def __len__(self) -> int:
         return len(self._pairs)
 
+    def count(self, pair: Pair) -> int:
+        return len(self._groups[self._places[pair]])
+
     def add(self, pair: Pair, index: int) -> None:
         place = self._places.setdefault(pair, len(self))
         if place == len(self):

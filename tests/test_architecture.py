@@ -15,11 +15,13 @@ LAYERS = [
     ["sb3_ext.callbacks", "sb3_ext.wrappers", "sb3_ext.buffers"],
     ["sb3_ext.bonuses"],
     ["sb3_ext.observations", "sb3_ext.pair_groups", "sb3_ext.visit_map"],
+    ["sb3_ext.compiled"],
     ["sb3_ext.networks"],
     ["gym_hardexplore.play"],
     ["gym_hardexplore.rendering"],
     ["gym_hardexplore.envs"],
     ["gym_hardexplore.checks", "gym_hardexplore.__init__"],
+    ["gym_hardexplore.adapters"],
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 PACKAGES = ("sb3_ext", "gym_hardexplore")
@@ -66,6 +68,7 @@ def test_imports_only_run_downwards(imports):
     [
         ("gym_hardexplore.envs", {"gymnasium", "numpy"}),
         ("sb3_ext.bonuses", {"gymnasium", "numpy", "scipy", "torch"}),
+        ("sb3_ext.compiled", {"numba", "numpy", "scipy", "torch"}),
         ("sb3_ext.networks", {"gymnasium", "numpy", "torch"}),
     ],
 )

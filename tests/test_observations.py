@@ -1,10 +1,11 @@
+import pickle
+
 import numpy as np
 import pytest
-import torch as th
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
-from sb3_ext.observations import ObservationBatch, ObservationCodec, RowCache, merge_duplicates
+from sb3_ext.observations import ObservationCodec, stored_size
 
 SPACES = [
     spaces.Box(-1, 1, (3,)),
@@ -36,26 +37,18 @@ def test_any_mix_of_sparse_and_dense_rows_is_exact_to_the_bit():
     assert codec.decode(keys).tobytes() == rows.tobytes()
 
 
-def test_duplicates_merge_in_order_of_first_use():
-    distinct, rows = merge_duplicates([b"b", b"a", b"b", b"", b"a"])
-    assert (distinct, rows.tolist()) == ([b"b", b"a", b""], [0, 1, 0, 2, 1])
-
-
-def numbers(*values):
-    codec = ObservationCodec(spaces.Box(0, 1e6, (1,)))
-    return ObservationBatch(codec.encode(np.array(values)[:, None]), codec, th.device("cpu"))
-
-
-def test_the_cache_computes_each_row_once():
-    computed = []
-    cache = RowCache(lambda batch: computed.extend(batch.inputs[:, 0].tolist()) or 2 * batch.rows)
-    assert cache(numbers(1, 2, 1))[:, 0].tolist() == [2, 4, 2]
-    assert cache(numbers(5, 2, 4, 3, 1))[:, 0].tolist() == [10, 4, 8, 6, 2]
-    assert computed == [1, 2, 5, 4, 3]
-
-
-def test_the_cache_stays_bounded_when_nothing_repeats():
-    cache = RowCache(lambda batch: 2 * batch.rows, max_bytes=2000)
-    for value in range(300):
-        assert cache(numbers(value, 0))[:, 0].tolist() == [2 * value, 0]
-    assert len(cache._table) < 40
+@pytest.mark.parametrize("shape", [(4, 84, 84), (3, 47, 45)])
+def test_each_frame_of_a_stack_is_stored_once(shape):
+    depth, rng = shape[0], np.random.default_rng(0)
+    film = rng.integers(256, size=(30, *shape[1:]), dtype=np.uint8)
+    stacks = np.stack([film[i : i + depth] for i in range(30 - depth)])
+    codec = ObservationCodec(spaces.Box(0, 255, shape, np.uint8), share_frames=True)
+    saved = pickle.dumps(codec.encode(stacks))
+    assert len(saved) < 1.1 * film.nbytes
+    keys = pickle.loads(saved)
+    assert keys == codec.encode(stacks) and len(set(keys)) == len(keys)
+    # Older buffers hold whole stacks, and an empty screen takes the sparse form.
+    others = ObservationCodec(codec.space).encode(stacks[:1]) + codec.encode(0 * stacks[:1])
+    np.testing.assert_array_equal(codec.decode(keys + others), [*stacks, stacks[0], 0 * stacks[0]])
+    still = codec.encode(film[None, [0] * depth])[0]
+    assert (stored_size(still), stored_size(keys[0])) == (film[0].nbytes, stacks[0].nbytes)

@@ -21,14 +21,15 @@ from stable_baselines3.common.utils import LinearSchedule
 from threadpoolctl import ThreadpoolController
 
 from gym_hardexplore.checks import argument_names, check_choice, check_number
-from sb3_ext.agents.fast_learner import make_learner
+from sb3_ext.agents.learners import make_learner
 from sb3_ext.agents.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_ext.agents.registry import merged
 from sb3_ext.agents.validation import check_settings, check_spaces
 from sb3_ext.buffers import TransitionBuffer
+from sb3_ext.networks import CPU
 from sb3_ext.observations import ObservationCodec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DEFAULT_BUFFER_SIZE = 200_000
 DEFAULT_IMAGE_BUFFER_BYTES = 2 * 10**9
 READING_SETTINGS = ("n_steps", "gamma", "recent_fraction", "recent_steps", "distinct_fraction")
@@ -51,6 +52,7 @@ class BaseDQN(DQN):
     :param distinct_fraction: share of the rest drawn evenly over distinct (observation, action) pairs
     :param input_scale: root mean square of the centred inputs, as measured over the first
         ``learning_starts`` steps; None leaves the inputs as they are
+    :param device: ``"auto"`` is the CPU for a network that the compiled learner takes, or else any GPU
     """
 
     policy_aliases: ClassVar[dict[str, Any]] = {
@@ -142,6 +144,7 @@ class BaseDQN(DQN):
         self.steps_seen = 0  # unlike num_timesteps, no call to learn() resets it
         self.first_budget = 0
         self.warmed_up = False
+        self._picks_device = device == "auto"
         if _init_setup_model:
             self._setup_model()
 
@@ -156,7 +159,7 @@ class BaseDQN(DQN):
     ) -> Self:
         steps = math.ceil(check_number("total_timesteps", total_timesteps, 0))
         name = tb_log_name or type(self).__name__
-        # The fast paths are in NumPy, which torch.set_num_threads would not otherwise reach.
+        # The kernels call BLAS, which torch.set_num_threads would not otherwise reach.
         with _blas().limit(limits=th.get_num_threads()):
             return super().learn(steps, callback, log_interval, name, reset_num_timesteps, progress_bar)
 
@@ -223,6 +226,7 @@ class BaseDQN(DQN):
 
     def _setup_model(self) -> None:
         self._check_saved_format()
+        self.format_version = FORMAT_VERSION
         if self.buffer_size is None:
             self.buffer_size = _default_buffer_size(self.observation_space)
         if self.gradient_steps is None:
@@ -233,13 +237,17 @@ class BaseDQN(DQN):
         self.policy_kwargs = self._policy_settings() | self._full_policy_kwargs()
         self.replay_buffer_kwargs = self._buffer_settings() | self.replay_buffer_kwargs
         # DQN's own set-up would warn that parallel envs outnumber the short target interval.
+        device, self.device = self.device, CPU if self._picks_device else self.device
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "`n_steps=.*is ignored")  # this buffer was given n_steps
             OffPolicyAlgorithm._setup_model(self)
         self.policy_kwargs, self.replay_buffer_kwargs = given
+        if not self.policy.is_plain_mlp:  # what can be compiled is quicker on the CPU than on any GPU
+            self.device = self.replay_buffer.device = device
+            self.policy.to(device)
         self._create_aliases()
         self.replay_buffer.rng = self._rng
-        self.learner = make_learner(self.policy)
+        self.learner = make_learner(self.policy, self.q_net, self.q_net_target, self.policy.optimizer)
         self.exploration_schedule = LinearSchedule(
             self.exploration_initial_eps, self.exploration_final_eps, self.exploration_fraction
         )
@@ -265,7 +273,7 @@ class BaseDQN(DQN):
         return {}
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "learner", "_rng"]
+        return [*super()._excluded_save_params(), "learner", "_rng", "_picks_device"]
 
     def _check_saved_format(self) -> None:
         if self.format_version > FORMAT_VERSION:
@@ -280,7 +288,7 @@ class BaseDQN(DQN):
 
     def _check_settings(self) -> None:
         ensemble = {"n_members", "prior_scale", "mask_prob", "reward_noise"}
-        check_settings(self, {"input_scale", *ensemble, *self._buffer_settings()})
+        check_settings(self, {"input_scale", "two_values", "novelty", *ensemble, *self._buffer_settings()})
 
 
 @cache

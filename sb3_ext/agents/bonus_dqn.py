@@ -4,14 +4,16 @@ from typing import Any, Self
 
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.type_aliases import GymEnv
 from torch import nn
 
 from gym_hardexplore.checks import check_arguments, check_choice, check_flag, check_number
-from sb3_ext.agents.core import DQNCore
+from sb3_ext.agents.extractors import has_large_images
 from sb3_ext.agents.loops import EpisodeCounts
 from sb3_ext.agents.policies import MlpPolicy
+from sb3_ext.agents.two_values import TwoValueCore
 from sb3_ext.bonuses.approx_rnd import ApproxRND
 from sb3_ext.bonuses.base import Bonus, checked_values, default_arguments
 from sb3_ext.bonuses.count import CountBonus
@@ -26,22 +28,46 @@ NO_BONUS = {"action_coef": 0.0, "bootstrap_coef": 0.0, "reward_coef": 0.0, "loop
 PAIR_BONUS = NO_BONUS | {"action_coef": 3.0, "bootstrap_coef": 3.0, "loop_penalty": 0.2}
 STATE_BONUS = NO_BONUS | {"reward_coef": 0.1, "loop_penalty": 0.1}
 
+# With two values: the coefficients, the options of approximate RND, and the arguments of BaseDQN.
+TWO_VALUE_PAIR_BONUS = PAIR_BONUS | {"action_coef": 1.0, "bootstrap_coef": 1.0}
+TWO_VALUE_STATE_BONUS = STATE_BONUS | {"loop_penalty": 0.2}
+TWO_VALUE_APPROX_RND = {"k": 4, "n_replayed": 1}
+TWO_VALUE_DEFAULTS = {
+    "learning_rate": 1e-3,
+    "learning_starts": 500,
+    "tau": 0.04,
+    "gamma": 0.99,
+    "n_steps": 8,
+    "exploration_final_eps": 0.01,
+    "double_q": False,
+    "loss": "huber",
+    "recent_fraction": 0.0,
+    "input_scale": 0.3,
+}
+NOVELTY_DEFAULTS = {"distinct_fraction": 0.5}
+LARGE_IMAGE_DEFAULTS = {"batch_size": 32, "train_freq": 4, "learning_rate": 2.5e-4}
+
 # The bonus catches up on the warm-up's transitions this many at a time.
 CATCH_UP_SIZE = 8
 
 
-class BonusDQN(DQNCore):
-    """DQN with a bonus b, used in up to three places. It takes ``BaseDQN``'s arguments too.
+class BonusDQN(TwoValueCore):
+    """DQN with a bonus b, used in up to three places. With two values, Q below is Q_novel.
+
+    It also takes the arguments of ``TwoValueCore``, and those of ``BaseDQN``, whose defaults with two
+    values are ``TWO_VALUE_DEFAULTS``.
 
     :param bonus: ``"approx_rnd"``, ``"rnd"``, ``"count"``, a ``Bonus`` subclass, or None for plain DQN
     :param bonus_kwargs: passed to the bonus
-    :param action_coef: act on Q(s, a) + action_coef b(s, a). None is 3, or 0 for a state-only bonus
+    :param action_coef: act on Q(s, a) + action_coef b(s, a). None is 1 (3 with one value), or 0 for a
+        state-only bonus
     :param bootstrap_coef: the target's max is over Q(s', a') + bootstrap_coef b(s', a'). None as above
     :param reward_coef: learn from r + reward_coef b. None is 0, or 0.1 for a state-only bonus
-    :param loop_penalty: when acting, taken off for each time that this very observation and action
-        have occurred in this episode. None is 0.2; 0.1 for a state-only bonus, and 0 without one
-    :param scale_with_reward: multiply ``action_coef``, ``bootstrap_coef`` and ``loop_penalty`` by the
-        largest reward seen, if that is above 1, so that finding a large reward does not end exploration
+    :param two_values: None is True if there is a bonus
+    :param loop_penalty: when acting, taken off for each time that this very observation and action have
+        occurred in this episode. None is 0.2; 0 with no bonus, and 0.1 for a state-only one with one value
+    :param scale_with_reward: weigh exploration against the largest reward seen, not against a reward of 1.
+        With one value, it multiplies ``action_coef``, ``bootstrap_coef`` and ``loop_penalty`` if above 1
     :param thompson: act on one of approximate RND's k signed errors for a whole episode, not on b
     """
 
@@ -57,6 +83,7 @@ class BonusDQN(DQNCore):
         bootstrap_coef: float | None = None,
         reward_coef: float | None = None,
         *,
+        two_values: bool | None = None,
         loop_penalty: float | None = None,
         scale_with_reward: bool = True,
         thompson: bool = False,
@@ -69,12 +96,21 @@ class BonusDQN(DQNCore):
         self.loop_penalty: Any = loop_penalty
         self.scale_with_reward, self.thompson = scale_with_reward, thompson
         self.optimism_scale = 1.0
-        super().__init__(policy, env, **kwargs)
+        two_values = bonus is not None if two_values is None else two_values
+        if two_values:
+            env = None if env is None else maybe_make_env(env, kwargs.get("verbose", 0))
+            images = (
+                LARGE_IMAGE_DEFAULTS if env is not None and has_large_images(env.observation_space) else {}
+            )
+            kwargs = TWO_VALUE_DEFAULTS | ({} if bonus is None else NOVELTY_DEFAULTS) | images | kwargs
+        super().__init__(policy, env, two_values=two_values, **kwargs)
 
     @classmethod
     def load(cls, *args: Any, **kwargs: Any) -> Self:
         if "bonus" in kwargs:
             raise ValueError("load() cannot change the bonus; to switch it off, set its coefficients to 0")
+        if "two_values" in kwargs:
+            raise ValueError("load() cannot change two_values: the networks differ")
         return super().load(*args, **kwargs)
 
     def bonus_values(self, observation: Any) -> np.ndarray:
@@ -106,12 +142,19 @@ class BonusDQN(DQNCore):
             raise ValueError(
                 f"bonus must be a name, None, or a subclass (not an instance) of Bonus, got {kind!r}"
             )
-        extractor = self.q_net.features_extractor
+        # A bonus that never follows the network gets a plain one, whose gradients are cheap and not zero.
+        is_frozen = kind is ApproxRND and self.bonus_kwargs.get("features", "frozen") == "frozen"
+        source = self.q_net
+        if self.two_values:
+            source = self.policy.make_feature_net() if is_frozen else self.policy.novelty_net
+        extractor = source.features_extractor
         if type(extractor) is FlattenExtractor:
             extractor = extractor.flatten  # a bonus can recognise torch's own layer
-        network = nn.Sequential(self.q_net.scaler, extractor, *self.q_net.q_net)
+        network = nn.Sequential(source.scaler, extractor, *source.q_net)
         if kind in BONUSES.values():
             defaults = default_arguments(kind)
+            if kind is ApproxRND and self.two_values:
+                defaults |= TWO_VALUE_APPROX_RND
             if kind is RND and isinstance(self.observation_space, spaces.Box):
                 defaults["convolutional"] = any(isinstance(layer, nn.Conv2d) for layer in network.modules())
             self.bonus_kwargs = defaults | self.bonus_kwargs
@@ -123,7 +166,10 @@ class BonusDQN(DQNCore):
 
     def _resolve_coefficients(self) -> None:
         bonus = self.bonus
-        defaults = NO_BONUS if bonus is None else STATE_BONUS if bonus.state_only else PAIR_BONUS
+        kinds = (
+            (TWO_VALUE_PAIR_BONUS, TWO_VALUE_STATE_BONUS) if self.two_values else (PAIR_BONUS, STATE_BONUS)
+        )
+        defaults = NO_BONUS if bonus is None else kinds[bool(bonus.state_only)]
         for name, default in defaults.items():
             given = getattr(self, name)
             setattr(self, name, default if given is None else check_number(name, given, 0))
@@ -140,8 +186,13 @@ class BonusDQN(DQNCore):
     def _bonus_of(self, observations: ObservationBatch) -> np.ndarray:
         return checked_values(self.bonus, observations, self.action_space)
 
-    def _action_scores(self, observations: ObservationBatch) -> np.ndarray:
-        scores = super()._action_scores(observations)
+    def _has_bonus(self) -> bool:
+        return self.bonus_type is not None
+
+    def _task_weight(self) -> float:
+        return 1.0 if self.scale_with_reward else self.reward_scale.unit
+
+    def _add_optimism(self, scores: np.ndarray, observations: ObservationBatch) -> np.ndarray:
         coef, penalty = self.optimism_scale * self.action_coef, self.optimism_scale * self.loop_penalty
         if coef and self.thompson:
             errors = self.bonus.evaluate_errors(observations)
@@ -153,23 +204,27 @@ class BonusDQN(DQNCore):
                 row -= penalty * counts[key]
         return scores
 
-    def _bootstrap_optimism(self, observations: ObservationBatch) -> np.ndarray | None:
+    def _bootstrap_optimism(self, observations: ObservationBatch, rows: np.ndarray) -> np.ndarray | None:
         coef = self.optimism_scale * self.bootstrap_coef
-        return coef * self._bonus_of(observations) if coef else None
+        return coef * self._bonus_of(observations.subset(rows)) if coef else None
+
+    def _bonus_rewards(self, indices: np.ndarray) -> np.ndarray | None:
+        if not self.reward_coef:
+            return None
+        # Computed now, not when the step was stored, so that old steps lose their novelty.
+        buffer, state_only = self.replay_buffer, self.bonus.state_only
+        observations, rows, _ = self._stored(indices + state_only * buffer.keys.size, indices[:0])
+        columns = 0 if state_only else buffer.actions.take(indices)
+        return self.reward_coef * self._bonus_of(observations)[rows, columns]
 
     def _returns(self, windows: Windows) -> np.ndarray:
-        returns = super()._returns(windows)
-        if not self.reward_coef:
+        returns, bonuses = super()._returns(windows), self._bonus_rewards(windows.indices.ravel())
+        if bonuses is None:
             return returns
-        # Computed now, not when the step was stored, so that old steps lose their novelty.
-        buffer, indices = self.replay_buffer, windows.indices.ravel()
-        state_only = self.bonus.state_only
-        observations, rows = self._distinct((buffer.next_keys if state_only else buffer.keys).take(indices))
-        columns = 0 if state_only else buffer.actions.take(indices)
-        bonuses = self._bonus_of(observations)[rows, columns].reshape(windows.indices.shape)
-        return returns + self.reward_coef * (bonuses * windows.weights).sum(1, keepdims=True)
+        return returns + (bonuses.reshape(windows.indices.shape) * windows.weights).sum(1, keepdims=True)
 
     def _start_learning(self, observations: ObservationBatch, indices: np.ndarray) -> None:
+        super()._start_learning(observations, indices)
         self._note_rewards(indices)
         if self.bonus is not None:
             self.bonus.start(observations.inputs)
@@ -177,6 +232,7 @@ class BonusDQN(DQNCore):
                 self._train_bonus(indices[start : start + CATCH_UP_SIZE])
 
     def _observe(self, indices: np.ndarray) -> None:
+        super()._observe(indices)
         self._note_rewards(indices)
         if self.loop_penalty:
             buffer = self.replay_buffer
@@ -188,21 +244,27 @@ class BonusDQN(DQNCore):
     def _note_rewards(self, indices: np.ndarray) -> None:
         # VecNormalize has already brought its rewards to the scale that the coefficients suit.
         normaliser = self._vec_normalize_env
-        if self.scale_with_reward and not (normaliser and normaliser.norm_reward):
+        if self.scale_with_reward and not (self.two_values or (normaliser and normaliser.norm_reward)):
             rewards = self.replay_buffer.rewards.take(indices).tolist()
             self.optimism_scale = max(self.optimism_scale, *rewards)
 
     def _train_bonus(self, indices: np.ndarray) -> None:
         buffer = self.replay_buffer
         if self.bonus.n_replayed:
-            indices = np.concatenate([indices, buffer.draw(self.bonus.n_replayed)])
+            indices = np.concatenate([indices, self._draw_for_bonus(self.bonus.n_replayed)])
         self.bonus.learn(
             self._batch(buffer.keys.take(indices).tolist()),
             buffer.actions.take(indices),
             self._batch(buffer.next_keys.take(indices).tolist()),
         )
 
+    def _draw_for_bonus(self, count: int) -> np.ndarray:
+        if self.two_values:  # the shares of replay are the values' own
+            return (self._rng.random(count) * self.replay_buffer.n_stored()).astype(np.int64)
+        return self.replay_buffer.draw(count)
+
     def _start_episodes(self, envs: np.ndarray) -> None:
+        super()._start_episodes(envs)
         for env in envs:
             self._episode_counts[env].clear()
         if self.thompson:
@@ -212,6 +274,10 @@ class BonusDQN(DQNCore):
         if self.bonus is not None and self.warmed_up:
             self.logger.record("exploration/bonus", self._bonus_of(self._recent_observations()).mean().item())
         super().dump_logs()
+
+    def _policy_defaults(self) -> dict[str, Any]:
+        is_adam = self.two_values and "optimizer_class" not in self.policy_kwargs
+        return {"optimizer_kwargs": {"eps": 1e-6}} if is_adam else {}
 
     def _saved_settings(self) -> dict[str, Any]:
         return {"bonus": self.bonus_type}

@@ -15,7 +15,7 @@ from sb3_ext.observations import ObservationBatch
 
 MAX_MEMBERS = 1000
 NET_ARCH = [50, 50]
-# Without momentum, Adam can skip the weights of inputs that are zero (see FlatAdam). With this eps its
+# Without momentum, Adam can skip the weights of inputs that are zero (see adam_step). With this eps its
 # steps shrink as the errors do; the target's max would add any jitter up into false optimism.
 ADAM_SETTINGS = {"betas": (0.0, 0.999), "eps": 2e-4}
 
@@ -83,7 +83,7 @@ class BootstrappedDQN(DQNCore):
 
     def dump_logs(self) -> None:
         if self.warmed_up:
-            values = self.learner.values(self.learner.prepare(self._recent_observations()))
+            values = self.learner.values(self._recent_observations())
             self.logger.record("exploration/q_spread", values.std(1).mean().item())
         super().dump_logs()
 
@@ -114,7 +114,7 @@ class BootstrappedDQN(DQNCore):
         self.active_members = np.arange(self.n_envs) % self.n_members
 
     def _action_scores(self, observations: ObservationBatch) -> np.ndarray:
-        values = self.learner.values(self.learner.prepare(observations))
+        values = self.learner.values(observations)
         return values[np.arange(len(values)), self.active_members]
 
     def _start_episodes(self, envs: np.ndarray) -> None:

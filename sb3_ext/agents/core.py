@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -12,24 +12,17 @@ from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.type_aliases import RolloutReturn
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.agents import targets
-from sb3_ext.agents.base import BaseDQN
+from sb3_ext.agents.base import READING_SETTINGS, BaseDQN
+from sb3_ext.agents.learners import Learner
+from sb3_ext.agents.targets import Backup, Steps
 from sb3_ext.agents.validation import check_normaliser
 from sb3_ext.buffers import Windows
-from sb3_ext.observations import ObservationBatch, merge_duplicates
+from sb3_ext.compiled.sampling import merge
+from sb3_ext.observations import HashedBatch, ObservationBatch, stored_size
 
 # Scalers are fitted on at most this many observations of the warm-up.
 MAX_WARM_UP_SAMPLE = 1000
 LOGGED_STEPS = 64
-
-
-class Passes(NamedTuple):
-    """What the networks say about one batch."""
-
-    values: np.ndarray  # online Q of the distinct observations: (rows, members, actions)
-    rows: np.ndarray  # each transition's row in ``values``: (batch,)
-    old_values: Any  # the target network's ``values``, if advantage learning needs them
-    next_values: np.ndarray  # V(s'), each member's from its own target network: (batch, members)
 
 
 class DQNCore(BaseDQN):
@@ -46,68 +39,40 @@ class DQNCore(BaseDQN):
         if not self.warmed_up:
             self._end_warm_up()
         self.policy.set_training_mode(True)
-        self._update_learning_rate(self.policy.optimizer)
-        buffer = self.replay_buffer
-        losses = [self._update(buffer.windows(buffer.draw(batch_size))) for _ in range(gradient_steps)]
+        self._update_learning_rate([learner.optimizer for learner in self._learners()])
+        for name in READING_SETTINGS:  # a user may have changed them on the model
+            setattr(self.replay_buffer, name, getattr(self, name))
+        losses = [self._update(batch_size) for _ in range(gradient_steps)]
         self._n_updates += gradient_steps
-        if not math.isfinite(sum(losses)):
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        self._record_loss("train/loss", sum(losses) / max(gradient_steps, 1))
+
+    def _record_loss(self, name: str, loss: float) -> None:
+        if not math.isfinite(loss):
             raise ValueError(
                 f"training diverged at step {self.num_timesteps:,}: the loss is not finite; "
                 "lower learning_rate, or check the size of the rewards and bonuses"
             )
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        self.logger.record("train/loss", sum(losses) / max(gradient_steps, 1))
+        self.logger.record(name, loss)
 
-    def _update(self, windows: Windows) -> float:
-        """One gradient step on the sum over members of each one's mean loss. Returns the mean loss."""
-        buffer, learner = self.replay_buffer, self.learner
-        first, last = windows.indices[:, 0], windows.indices[:, -1]
-        passes = self._joint_passes if self.double_q and learner.prefers_one_pass else self._separate_passes
-        values, rows, old_values, next_values = passes(buffer.keys.take(first), buffer.next_keys.take(last))
-        actions, discounts = buffer.actions.take(first), windows.discounts * ~windows.terminated
-
-        wanted = targets.td_target(self._returns(windows), discounts[:, None], next_values)
-        if self.advantage_coef:
-            wanted -= self.advantage_coef * targets.taken(targets.action_gaps(old_values), rows, actions)
-        errors = targets.taken(values, rows, actions) - wanted
-        if buffer.masks is not None:
-            errors *= buffer.masks.reshape(-1, buffer.n_members)[first]
-        loss, slopes = targets.loss_and_slopes(errors, self.loss)
-
-        # Transitions that share an observation add their slopes into its one row.
-        _, n_members, n_actions = values.shape
-        places = (rows[:, None] * n_members + np.arange(n_members)) * n_actions + actions[:, None]
-        summed = np.bincount(places.ravel(), slopes.ravel(), values.size).astype(np.float32)
-        learner.descend(summed.reshape(values.shape) / len(first), self.max_grad_norm, *self._anchors())
-        return loss
-
-    def _separate_passes(self, keys: np.ndarray, next_keys: np.ndarray) -> Passes:
-        learner = self.learner
-        observations, next_rows = self._distinct(next_keys)
-        inputs = learner.prepare(observations)
-        next_values = targets.next_value(
-            learner.target_values(inputs),
-            learner.values(inputs) if self.double_q else None,
-            self._bootstrap_optimism(observations),
+    def _update(self, batch_size: int) -> float:
+        """One gradient step on n-step returns. Returns the mean loss."""
+        buffer = self.replay_buffer
+        windows = buffer.windows(buffer.draw(batch_size))
+        first, last = np.ascontiguousarray(windows.indices[:, 0]), windows.indices[:, -1]
+        observations, rows, next_rows = self._stored(first, last + buffer.keys.size)
+        masks = buffer.masks
+        steps = Steps(
+            rows,
+            next_rows,
+            buffer.actions.take(first),
+            self._returns(windows).astype(np.float32),
+            windows.discounts * ~windows.terminated,
+            optimism=self._optimism_at(observations, next_rows),
+            masks=None if masks is None else masks.reshape(-1, buffer.n_members)[first].astype(np.float32),
         )
-        observations, rows = self._distinct(keys)
-        inputs = learner.prepare(observations)
-        old_values = learner.target_values(inputs) if self.advantage_coef else None
-        return Passes(learner.forward(inputs), rows, old_values, next_values.take(next_rows, 0))
-
-    def _joint_passes(self, keys: np.ndarray, next_keys: np.ndarray) -> Passes:
-        """``_separate_passes`` with double Q, running each network once on all the observations."""
-        distinct, rows = merge_duplicates(next_keys.tolist() + keys.tolist())
-        next_rows, rows = rows[: len(keys)], rows[len(keys) :]
-        inputs = self.learner.prepare(self._batch(distinct))
-        values, old_values = self.learner.forward(inputs), self.learner.target_values(inputs)
-        # The next observations come first, and only they need a bonus.
-        optimism = self._bootstrap_optimism(self._batch(distinct[: max(next_rows.tolist()) + 1]))
-        if optimism is None:
-            next_values = targets.next_value(old_values, values)
-        else:
-            next_values = targets.next_value(old_values[: len(optimism)], values[: len(optimism)], optimism)
-        return Passes(values, rows, old_values, next_values.take(next_rows, 0))
+        backup = Backup(self.double_q, self.advantage_coef, self.loss == "huber")
+        return self.learner.update(observations, steps, backup, self.max_grad_norm, *self._anchors())
 
     def _sample_action(
         self, learning_starts: int, action_noise: Any = None, n_envs: int = 1
@@ -140,7 +105,11 @@ class DQNCore(BaseDQN):
         ended = dones.nonzero()[0]
         for env in ended:
             self._check_finite("observation", infos[env].get("terminal_observation"))
-        super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
+        if len(ended) or normaliser is not None:
+            super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
+        else:  # the same, without a deep copy
+            self._last_original_obs, self._last_obs = self._last_obs, new_obs
+            self.replay_buffer.add(self._last_original_obs, new_obs, buffer_action, reward, dones, infos)
         self.steps_seen += self.n_envs
         if self.warmed_up:
             self._observe(self.replay_buffer.newest(self.n_envs))
@@ -172,7 +141,9 @@ class DQNCore(BaseDQN):
         self.first_budget = self.first_budget or total_timesteps
         setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args)
         self._check_finite("observation", self._last_obs)
-        self.replay_buffer.check_fits(max(map(len, self._current_keys())))
+        self.replay_buffer.check_fits(max(map(stored_size, self._current_keys())))
+        for learner in self._learners():
+            learner.refresh()
         if resets_envs:
             self._start_episodes(np.arange(self.n_envs))
         return setup
@@ -194,6 +165,8 @@ class DQNCore(BaseDQN):
         observations = self._batch(buffer.keys.take(sample).tolist())
         if self.input_scale is not None:
             self.q_net.scaler.fit(observations.inputs)
+        for learner in self._learners():
+            learner.refresh()
         self.warmed_up = True
         self._start_learning(observations, stored)
 
@@ -225,25 +198,47 @@ class DQNCore(BaseDQN):
         codec, normaliser = self.replay_buffer.codec, self._vec_normalize_env
         return ObservationBatch(keys, codec, self.device, normaliser, self.policy.normalize_images)
 
-    def _distinct(self, keys: np.ndarray) -> tuple[ObservationBatch, np.ndarray]:
-        """The distinct observations among ``keys``, and each key's row in them."""
-        if not self.learner.can_merge_rows:
-            return self._batch(keys.tolist()), np.arange(len(keys))
-        distinct, rows = merge_duplicates(keys.tolist())
-        return self._batch(distinct), rows
+    def _stored(
+        self, places: np.ndarray, more: np.ndarray
+    ) -> tuple[ObservationBatch, np.ndarray, np.ndarray]:
+        """The distinct observations at two lists of places in the buffer's ``all_keys``, and their rows.
+
+        One pass then serves a state however often it occurs, as s and as s'.
+        """
+        buffer, table = self.replay_buffer, np.empty((3, len(places) + len(more)), np.int64)
+        count = merge(buffer.hashes, places, more, self.learner.can_merge_rows, table)
+        keys = buffer.all_keys.take(table[1, :count]).tolist()
+        batch = HashedBatch(
+            keys, buffer.codec, self.device, self._vec_normalize_env, self.policy.normalize_images
+        )
+        batch.hashes = table[2, :count]
+        return batch, table[0, : len(places)], table[0, len(places) :]
+
+    def _optimism_at(
+        self, observations: ObservationBatch, rows: np.ndarray, weights: Any = None
+    ) -> np.ndarray | None:
+        """``_bootstrap_optimism`` in ``rows``, times their ``weights``. Only what is needed is computed."""
+        needed = np.bincount(rows, weights).nonzero()[0]
+        if not len(needed) or (found := self._bootstrap_optimism(observations, needed)) is None:
+            return None
+        optimism = found.take(needed.searchsorted(rows), 0, mode="clip").astype(np.float32, copy=False)
+        return optimism if weights is None else optimism * weights[:, None]
 
     # Hooks
 
+    def _learners(self) -> list[Learner]:
+        return [self.learner]
+
     def _action_scores(self, observations: ObservationBatch) -> np.ndarray:
         """What each env acts greedily on, shaped (n_envs, actions)."""
-        return self.learner.values(self.learner.prepare(observations))[:, 0]
+        return self.learner.values(observations)[:, 0]
 
     def _returns(self, windows: Windows) -> np.ndarray:
         """Each window's discounted rewards, shaped (batch, 1) or (batch, members)."""
         return self.replay_buffer.returns(windows, self._vec_normalize_env)[:, None]
 
-    def _bootstrap_optimism(self, observations: ObservationBatch) -> np.ndarray | None:
-        """What to add to Q inside the target's max."""
+    def _bootstrap_optimism(self, observations: ObservationBatch, rows: np.ndarray) -> np.ndarray | None:
+        """What to add to Q inside the target's max, in these rows: (rows, actions) or (rows, 1)."""
         return None
 
     def _anchors(self) -> tuple[Any, float]:

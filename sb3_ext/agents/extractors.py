@@ -18,6 +18,12 @@ def suits_nature_cnn(space: Any) -> bool:
     return is_image_space(space) and min(space.shape[1:]) >= NATURE_CNN_MIN_PIXELS
 
 
+def has_large_images(space: Any) -> bool:
+    """Whether ``space`` is or holds such images, with their channels first or last."""
+    parts = space.values() if isinstance(space, spaces.Dict) else [space]
+    return any(is_image_space(part) and sorted(part.shape)[1] >= NATURE_CNN_MIN_PIXELS for part in parts)
+
+
 class SmallImageExtractor(BaseFeaturesExtractor):
     """``SmallCNN``, for images that are small or not uint8.
 
@@ -32,6 +38,34 @@ class SmallImageExtractor(BaseFeaturesExtractor):
         if features_dim:
             cnn.layers.extend([nn.Linear(cnn.out_features, features_dim), nn.ReLU()])
         self.cnn = cnn
+
+    def forward(self, observations: th.Tensor) -> th.Tensor:
+        return self.cnn(observations)
+
+
+class StridedExtractor(BaseFeaturesExtractor):
+    """Two 5x5 convolutions of stride 5, as in data-efficient Rainbow (van Hasselt et al. 2019).
+
+    On 84 x 84 frames it does a sixth of ``NatureCNN``'s arithmetic.
+
+    :param features_dim: if given, a linear layer of this width follows, as in ``NatureCNN``
+    :param normalized_image: taken, as ``NatureCNN`` takes it, from a policy that does not scale its images
+    """
+
+    def __init__(
+        self, observation_space: spaces.Space, features_dim: int | None = None, normalized_image: bool = False
+    ) -> None:
+        shape = observation_space.shape or ()
+        cnn = nn.Sequential(
+            nn.Conv2d(shape[0], 32, 5, stride=5),
+            nn.ReLU(),
+            nn.Conv2d(32, 64, 5, stride=5, padding=2),
+            nn.ReLU(),
+            nn.Flatten(),
+        )
+        n_outputs = cnn(th.zeros(1, *shape)).shape[1]
+        super().__init__(observation_space, features_dim or n_outputs)
+        self.cnn = cnn.extend([nn.Linear(n_outputs, features_dim), nn.ReLU()] if features_dim else [])
 
     def forward(self, observations: th.Tensor) -> th.Tensor:
         return self.cnn(observations)

@@ -13,11 +13,12 @@ from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 from torch import nn
 
-from gym_hardexplore.checks import check_integer
-from sb3_ext.agents.extractors import DictExtractor, SmallImageExtractor, suits_nature_cnn
+from gym_hardexplore.checks import check_flag, check_integer
+from sb3_ext.agents.extractors import DictExtractor, SmallImageExtractor, StridedExtractor, suits_nature_cnn
 from sb3_ext.networks import (
     DictScaler,
     FanOutLinear,
+    InputLinear,
     Inputs,
     InputScaler,
     LeakyReLU,
@@ -25,12 +26,19 @@ from sb3_ext.networks import (
     StackedModule,
 )
 
+STRIDED_HEAD = 256
+
 
 class EnsembleQNetwork(QNetwork):
     """Q_k = f_k + prior_scale p_k for each member k, as one batched computation.
 
     One member with no scaler and no prior is stock DQN's network, with the same parameter names.
+
+    :param layer_norm: normalise before each activation, with no affine part
+    :param two_values: as one of two values, it starts at zero, and its first layer is an ``InputLinear``
     """
+
+    action_space: spaces.Discrete
 
     def __init__(
         self,
@@ -41,6 +49,8 @@ class EnsembleQNetwork(QNetwork):
         activation_fn: type[nn.Module],
         normalize_images: bool,
         n_members: int,
+        layer_norm: bool = False,
+        two_values: bool = False,
     ) -> None:
         extractor: Any = make_extractor()
         BasePolicy.__init__(
@@ -60,9 +70,14 @@ class EnsembleQNetwork(QNetwork):
         layers: list[nn.Module] = []
         for n_in, n_out in pairwise([self.features_dim, *net_arch, int(action_space.n)]):
             stacked = StackedLinear if layers or is_stacked else FanOutLinear
-            layers.append(nn.Linear(n_in, n_out) if n_members == 1 else stacked(n_members, n_in, n_out))
-            layers.append(activation_fn())
-        self.q_net = nn.Sequential(*layers[:-1])
+            single = InputLinear if two_values and not layers else nn.Linear
+            if layers:
+                layers += [nn.LayerNorm(n_in, elementwise_affine=False)] * layer_norm + [activation_fn()]
+            layers.append(single(n_in, n_out) if n_members == 1 else stacked(n_members, n_in, n_out))
+        self.q_net = nn.Sequential(*layers)
+        self.layer_norm = layer_norm
+        if two_values:
+            self.scale_output(0)
         self.scaler: Any = nn.Identity()
         self.prior: EnsembleQNetwork | None = None
         self.prior_scale = 0.0
@@ -83,6 +98,12 @@ class EnsembleQNetwork(QNetwork):
         """What the first linear layer takes."""
         return self.features_extractor(self.scaler(inputs))
 
+    @th.no_grad()
+    def scale_output(self, factor: float) -> None:
+        """Multiply f by ``factor``."""
+        for parameter in self.q_net[-1].parameters():
+            parameter.mul_(factor)
+
     def trained_parameters(self) -> list[nn.Parameter]:
         """The parameters of f, without the prior's."""
         return [*self.features_extractor.parameters(), *self.q_net.parameters()]
@@ -92,15 +113,19 @@ class EnsembleQNetwork(QNetwork):
 
 
 class MlpPolicy(DQNPolicy):
-    """``DQNPolicy`` over an ``EnsembleQNetwork``. The agent sets the three arguments that it adds.
+    """``DQNPolicy`` over an ``EnsembleQNetwork``. The agent sets all that it adds but ``layer_norm``.
 
     :param n_members: size of the ensemble
     :param prior_scale: weight of the frozen random prior networks; 0 for none
     :param input_scale: see ``InputScaler``; None leaves inputs as they are
+    :param two_values: build the networks of an agent with two values. ``q_net`` is then the task's
+    :param novelty: add a ``novelty_net`` like it, with its own ``novelty_optimizer``
+    :param layer_norm: LayerNorm before each hidden activation. None is as ``two_values``
     """
 
     q_net: EnsembleQNetwork
     q_net_target: EnsembleQNetwork
+    two_values = novelty = layer_norm = False  # for a policy that was pickled whole without them
 
     def __init__(
         self,
@@ -110,12 +135,21 @@ class MlpPolicy(DQNPolicy):
         n_members: int = 1,
         prior_scale: float = 0.0,
         input_scale: float | None = None,
+        two_values: bool = False,
+        novelty: bool = False,
+        layer_norm: bool | None = None,
         **kwargs: Any,
     ) -> None:
         self.n_members, self.prior_scale, self.input_scale = n_members, prior_scale, input_scale
+        self.two_values, self.novelty = two_values, novelty
+        self.layer_norm = two_values if layer_norm is None else check_flag("layer_norm", layer_norm)
         for width in kwargs.get("net_arch") or ():
             check_integer("each width in net_arch", width, 1, 2**16)
-        kwargs.setdefault("features_extractor_class", self.default_extractor(observation_space))
+        extractor = self.default_extractor(observation_space)
+        if two_values and extractor is NatureCNN:
+            extractor = StridedExtractor
+        if kwargs.setdefault("features_extractor_class", extractor) is StridedExtractor:
+            kwargs["net_arch"] = [STRIDED_HEAD] if kwargs.get("net_arch") is None else kwargs["net_arch"]
         super().__init__(observation_space, action_space, lr_schedule, **kwargs)
 
     @staticmethod
@@ -123,10 +157,17 @@ class MlpPolicy(DQNPolicy):
         return FlattenExtractor
 
     def make_q_net(self) -> EnsembleQNetwork:
+        own = {"n_members": self.n_members, "layer_norm": self.layer_norm, "two_values": self.two_values}
+        settings: Any = self.net_args | own
+        return EnsembleQNetwork(make_extractor=self.make_features_extractor, **settings)
+
+    def make_feature_net(self) -> EnsembleQNetwork:
+        """A plain network of Q's shape, in which only what follows the extractor counts as trainable."""
         settings: Any = self.net_args
-        return EnsembleQNetwork(
-            make_extractor=self.make_features_extractor, n_members=self.n_members, **settings
-        )
+        network = EnsembleQNetwork(make_extractor=self.make_features_extractor, n_members=1, **settings)
+        network.scaler = self.q_net.scaler
+        network.features_extractor.requires_grad_(False)
+        return network.to(self.device)
 
     def _build(self, lr_schedule: Schedule) -> None:
         self.q_net, self.q_net_target = self.make_q_net(), self.make_q_net()
@@ -146,6 +187,10 @@ class MlpPolicy(DQNPolicy):
         if self.optimizer_class is th.optim.Adam and "foreach" not in settings:
             settings.setdefault("fused", True)
         self.optimizer = self.optimizer_class(self.q_net.trained_parameters(), **settings)
+        if self.novelty:
+            self.novelty_net = self.make_q_net()
+            self.novelty_net.scaler = scaler
+            self.novelty_optimizer = self.optimizer_class(self.novelty_net.trained_parameters(), **settings)
 
     def _make_scaler(self) -> nn.Module:
         def widths(space: Any) -> th.Tensor:
@@ -164,17 +209,19 @@ class MlpPolicy(DQNPolicy):
         # This runs twice a step, and a plain MLP has no layer that cares.
         if not self.is_plain_mlp:
             self.q_net.set_training_mode(mode)
+            if self.novelty:
+                self.novelty_net.set_training_mode(mode)
             if self.q_net.prior is not None:
                 self.q_net.prior.set_training_mode(False)
         self.training = mode
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        own = {"n_members": self.n_members, "prior_scale": self.prior_scale, "input_scale": self.input_scale}
-        return super()._get_constructor_parameters() | own
+        own = ("n_members", "prior_scale", "input_scale", "two_values", "novelty", "layer_norm")
+        return super()._get_constructor_parameters() | {name: getattr(self, name) for name in own}
 
 
 class CnnPolicy(MlpPolicy):
-    """Uses ``NatureCNN`` for large uint8 images, and a small CNN for all others."""
+    """Uses ``NatureCNN`` for large uint8 images (``StridedExtractor`` with two values), or a small CNN."""
 
     @staticmethod
     def default_extractor(observation_space: spaces.Space) -> type[BaseFeaturesExtractor]:

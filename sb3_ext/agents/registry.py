@@ -44,10 +44,11 @@ _THESIS = {
     "bootstrap_coef": 0.0,
     "loop_penalty": 0.0,
     "scale_with_reward": False,
+    "two_values": False,
 }
 
 AGENTS: dict[str, AgentSpec] = {
-    "dqn": AgentSpec(_BONUS, "epsilon-greedy DQN, with no bonus"),
+    "dqn": AgentSpec(_BONUS, "epsilon-greedy DQN, with no bonus", {"two_values": True}),
     "rnd": AgentSpec("sb3_ext.agents.bonus_dqn:RNDDQN", "random network distillation, as a reward"),
     "count": AgentSpec(_BONUS, "optimism from exact visit counts", {"bonus": "count"}),
     "approx-rnd": AgentSpec(_APPROX, "optimism from the Q-network's gradient features"),

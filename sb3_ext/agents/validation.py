@@ -1,6 +1,7 @@
 """The checks of a deep agent's environment and settings, made before anything is built."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from gymnasium import spaces
@@ -21,6 +22,15 @@ from sb3_ext.observations import check_observation_space
 
 MAX_BATCH_SIZE = 65_536
 MAX_N_STEPS = 1000
+MAX_BETAS = 64
+NOVELTY_OPTIONS = (
+    "betas",
+    "exploit_share",
+    "revisit_penalty",
+    "first_visits_only",
+    "carry_on",
+    "novelty_gamma",
+)
 
 
 def check_spaces(agent: str, env: Any) -> None:
@@ -80,3 +90,31 @@ def check_settings(model: Any, owned: set[str]) -> None:
     check_arguments("replay_buffer_kwargs", model.replay_buffer_kwargs, model.replay_buffer_class)
     if misplaced := owned & {*model.policy_kwargs, *model.replay_buffer_kwargs}:
         raise ValueError(f"give {min(misplaced)} to the agent itself, not to its policy or buffer")
+
+
+def check_two_values(model: Any, defaults: dict[str, Any]) -> None:
+    """Check ``TwoValueCore``'s arguments, and refuse any that is given where it could have no effect."""
+    for name in ("two_values", "first_visits_only", "carry_on", "centre_rewards", "clip_values"):
+        setattr(model, name, check_flag(name, getattr(model, name)))
+    for name in (
+        "exploit_share",
+        "novelty_gamma",
+        "revisit_cost",
+        "loop_cost",
+        "trace",
+        "cut_trace",
+        "best_fraction",
+    ):
+        setattr(model, name, check_number(name, getattr(model, name), 0, 1))
+    model.revisit_penalty = check_number("revisit_penalty", model.revisit_penalty, 0)
+    given = model.betas if isinstance(model.betas, Iterable) else [model.betas]
+    model.betas = betas = tuple(check_number("each of betas", beta, 0) for beta in given)
+    if not 1 <= len(betas) <= MAX_BETAS or list(betas) != sorted(set(betas), reverse=True):
+        raise ValueError(f"betas must be 1 to {MAX_BETAS} different numbers, largest first, got {betas}")
+    if model.steps_seen:
+        return  # a saved model holds the defaults of its day
+    unused = () if model.has_novelty else NOVELTY_OPTIONS if model.two_values else defaults
+    for name in unused:
+        if getattr(model, name) != defaults[name]:
+            needs = "a bonus" if model.two_values else "two_values=True"
+            raise ValueError(f"{name} has no effect without {needs}")

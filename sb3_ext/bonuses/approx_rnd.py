@@ -1,7 +1,7 @@
 """Approximate RND (Chen 2021): RND with a linear predictor on the Q-network's gradient features."""
 
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch as th
@@ -11,14 +11,15 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from gym_hardexplore.checks import check_choice, check_flag, check_integer, check_number, check_positive
 from sb3_ext.bonuses.base import Bonus, KeyedBatch, Waiting
+from sb3_ext.bonuses.fast_features import FastFeatures
 from sb3_ext.bonuses.gradients import Features, GradientFeatures
-from sb3_ext.bonuses.mlp_gradients import MlpGradients
-from sb3_ext.bonuses.pair_table import PairTable
 from sb3_ext.bonuses.predictors import Predictor, ProjectionPredictor, RidgePredictor, SGDPredictor
+from sb3_ext.compiled.gradient_features import root_mean_squares
 from sb3_ext.networks import CPU, Inputs, RunningMoments, to_device
 
 # The gap holds k floats for each parameter of the network: 2 GB at most.
 MAX_GAP_FLOATS = 500_000_000
+_FORMULAS = ("forward", "errors", "update")
 
 
 class ApproxRND(Bonus):
@@ -39,7 +40,7 @@ class ApproxRND(Bonus):
     :param n_replayed: replayed pairs in each update of the projection predictor
     :param learning_rate: of the sgd predictor
     :param update_every: the sgd predictor takes one step on each run of this many new pairs
-    :param cache: use the fast paths where they are exact (see ``PairTable`` and ``MlpGradients``)
+    :param cache: use the compiled form where it is exact (see ``FastFeatures``)
     """
 
     n_updates: th.Tensor
@@ -94,9 +95,8 @@ class ApproxRND(Bonus):
         self.register_buffer("n_updates", th.tensor(0))
 
         is_fixed_map = predictor == "projection" and features == "frozen" and measure == "rms"
-        self._has_fast_paths = check_flag("cache", cache) and is_fixed_map and not target_noise
-        self._table_is_spent = False
-        self._table: PairTable | None = None
+        self._ridge, self._gap_view = ridge, cast(Any, (None, None, 0))
+        self._may_be_fast = check_flag("cache", cache) and is_fixed_map and not target_noise
 
     @classmethod
     def for_agent(
@@ -110,9 +110,8 @@ class ApproxRND(Bonus):
         return cls(network, example, **kwargs)
 
     def start(self, observations: Inputs) -> None:
-        self._close_table()
         self.gradients.refresh()  # the network is still untrained, but now knows its inputs' scale
-        vars(self).pop("_mlp", None)
+        vars(self).pop("_fast", None)
 
     def forward(self, observations: Inputs) -> th.Tensor:
         if self.k is None:
@@ -123,13 +122,9 @@ class ApproxRND(Bonus):
     def errors(self, observations: Inputs) -> th.Tensor:
         """The k signed errors (W - V) phi, shaped (batch, actions, k): samples of the uncertainty."""
         features = map(self._features, self.gradients.chunks(observations))
-        if self._table is None:
-            return th.cat([self.predictor.errors(chunk) for chunk in features])
-        gap = self._true_gap()
-        return th.cat([chunk.times(gap) for chunk in features])
+        return th.cat([self.predictor.errors(chunk) for chunk in features])
 
     def update(self, observations: Inputs, actions: th.Tensor, next_observations: Inputs) -> None:
-        self._close_table()
         if self.waiting is None:
             self._fit(observations, actions)
         else:
@@ -142,39 +137,39 @@ class ApproxRND(Bonus):
                 self.gradients.refresh()
 
     def evaluate(self, batch: KeyedBatch) -> np.ndarray:
-        if not self._is_fast(batch):
-            return super().evaluate(batch)
-        errors = self.evaluate_errors(batch)
-        return np.sqrt(np.einsum("bak,bak->ba", errors, errors) / errors.shape[2])
+        if fast := self._fast_for(batch):
+            return root_mean_squares(fast.errors(self._flat_gap(), batch))
+        return super().evaluate(batch)
 
     def evaluate_errors(self, batch: KeyedBatch) -> np.ndarray:
         """``errors``, as agents call it."""
-        places = self._find(batch)
-        if self._table is not None:
-            return self._table.errors(places)
-        if self._is_fast(batch) and self._mlp:
-            return self.predictor.errors(self._array_features(batch))
+        if fast := self._fast_for(batch):
+            return fast.errors(self._flat_gap(), batch)
         return self.errors(batch.inputs).cpu().numpy()
 
     def learn(self, batch: KeyedBatch, actions: np.ndarray, next_batch: KeyedBatch) -> None:
-        places = self._find(batch)
-        if self._table is not None:
-            self._table.update(places, actions)
-        elif self._is_fast(batch) and self._mlp:
-            self.predictor.update(self._array_features(batch, actions))
+        if fast := self._fast_for(batch):
+            fast.project(self._flat_gap(), batch, actions, self._ridge)
         else:
             self.update(batch.inputs, to_device(actions, batch.device), batch.inputs)  # the next are not used
 
-    def _is_fast(self, batch: KeyedBatch) -> bool:
-        return self._has_fast_paths and batch.device == CPU
+    def _fast_for(self, batch: KeyedBatch) -> FastFeatures | None:
+        return self._fast if self._may_be_fast and batch.device == CPU and hasattr(batch, "sparse") else None
+
+    def _flat_gap(self) -> np.ndarray:
+        """A view of the gap. Making one takes as long as using it, so it is kept until the gap moves."""
+        gap, view, address = self._gap_view
+        if gap is None or gap.data_ptr() != address:
+            gap = self.predictor.gap
+            self._gap_view = gap, view, address = gap, gap.numpy().reshape(-1), gap.data_ptr()
+        return view
 
     @cached_property
-    def _mlp(self) -> MlpGradients | None:
-        return MlpGradients.of(self.gradients.network)
-
-    def _array_features(self, batch: KeyedBatch, actions: np.ndarray | None = None) -> Features:
-        features = self._mlp(batch.rows, actions) if self._mlp else self.gradients(batch.inputs).numpy()
-        return features.unit_length() if self.unit_length else features
+    def _fast(self) -> FastFeatures | None:
+        # A subclass's own formulas must not be bypassed.
+        if any(getattr(type(self), name) is not getattr(ApproxRND, name) for name in _FORMULAS):
+            return None
+        return FastFeatures.of(self.gradients, self.unit_length)
 
     def _features(self, observations: Inputs, actions: th.Tensor | None = None) -> Features:
         if self.features == "live":
@@ -193,39 +188,6 @@ class ApproxRND(Bonus):
             return squared_error.sqrt_()
         return self.error_moments.divide(squared_error)
 
-    def _find(self, batch: KeyedBatch) -> Any:
-        """The batch's places in the table. A table that fills up is given up for good."""
-        if self._table is None and not self._table_is_spent and self._is_fast(batch) and batch.cacheable:
-            assert isinstance(self.predictor, ProjectionPredictor)
-            sizes = self.gradients.n_actions, self.gradients.floats_per_row
-            self._table = PairTable(self._array_features, self.predictor, *sizes)
-        if self._table is None:
-            return None
-        places = self._table.find(batch) if batch.cacheable else None
-        if places is None:
-            self._table_is_spent = True
-            self._close_table()
-        return places
-
-    def _close_table(self) -> None:
-        if self._table is not None:
-            self._table.add_pending(self.predictor.gap.numpy())
-            self._table = None
-
-    def _true_gap(self) -> th.Tensor:
-        """The gap with the table's updates. The table stays, so looking never alters a run."""
-        if self._table is None:
-            return self.predictor.gap
-        gap = self.predictor.gap.clone()
-        self._table.add_pending(gap.numpy())
-        return gap
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        state = super().state_dict(*args, **kwargs)
-        state[kwargs.get("prefix", "") + "predictor.gap"] = self._true_gap().detach()
-        return state
-
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._table = None
-        vars(self).pop("_mlp", None)
+        vars(self).pop("_fast", None)
         super()._load_from_state_dict(*args, **kwargs)

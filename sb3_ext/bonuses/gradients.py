@@ -11,13 +11,10 @@ from torch.func import functional_call, jacrev, vmap
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves, tree_map
 
-from sb3_ext.networks import Inputs
+from sb3_ext.networks import InputLinear, Inputs
 
 # A batch is worked through in pieces whose features and temporaries hold about this many floats.
 MAX_CHUNK_FLOATS = 2**24
-
-Array = Any
-"""A torch tensor or a NumPy array. ``Features`` uses only what they have in common."""
 
 
 class Block(NamedTuple):
@@ -27,8 +24,8 @@ class Block(NamedTuple):
     A gradient with no such form is held whole in ``signals``, beside an input of 1.
     """
 
-    inputs: Array  # (batch, I)
-    signals: Array  # (batch, actions, O)
+    inputs: th.Tensor  # (batch, I)
+    signals: th.Tensor  # (batch, actions, O)
 
 
 class Features(NamedTuple):
@@ -40,19 +37,17 @@ class Features(NamedTuple):
         """phi itself. Each method below is a product with it."""
         return th.cat([(x[:, None, :, None] * s[:, :, None, :]).flatten(2) for x, s in self.blocks], dim=2)
 
-    def times(self, matrix: Array) -> Array:
+    def times(self, matrix: th.Tensor) -> th.Tensor:
         """phi @ matrix, from (P, k) to (batch, actions, k)."""
         parts = [s @ (x @ rows).reshape(len(x), s.shape[2], -1) for (x, s), rows in self._split(matrix)]
         return sum(parts[1:], parts[0])
 
-    def add_to(self, matrix: Array, weights: Array) -> None:
+    def add_to(self, matrix: th.Tensor, weights: th.Tensor) -> None:
         """matrix += phi' weights, in place, for weights of shape (batch, actions, k)."""
         for (x, s), rows in self._split(matrix):
-            # NumPy is slow to multiply matrices whose inner size is 1.
-            outer = s.swapaxes(1, 2) * weights if s.shape[1] == 1 else s.swapaxes(1, 2) @ weights
-            rows += x.T @ outer.reshape(len(x), -1)
+            rows.addmm_(x.T, (s.mT @ weights).reshape(len(x), -1))
 
-    def gram(self, other: "Features") -> Array:
+    def gram(self, other: "Features") -> th.Tensor:
         """phi other', shaped (batch * actions, other's batch * actions)."""
         parts = []
         for (x, s), (y, t) in zip(self.blocks, other.blocks, strict=True):
@@ -63,7 +58,7 @@ class Features(NamedTuple):
 
     def unit_length(self) -> "Features":
         """phi / |phi|."""
-        squares: Array = sum(((x * x).sum(1)[:, None] * (s * s).sum(2) for x, s in self.blocks), start=1e-20)
+        squares: Any = sum(((x * x).sum(1)[:, None] * (s * s).sum(2) for x, s in self.blocks), start=1e-20)
         factor = (squares**-0.5)[:, :, None]
         return Features([Block(x, s * factor) for x, s in self.blocks])
 
@@ -78,10 +73,7 @@ class Features(NamedTuple):
             start += x.shape[1] * s.shape[2]
         return (th.cat(places), Features(blocks)) if blocks else (th.arange(start, device=x.device), self)
 
-    def numpy(self) -> "Features":
-        return Features([Block(x.numpy(), s.numpy()) for x, s in self.blocks])
-
-    def _split(self, matrix: Array) -> Iterator[tuple[Block, Array]]:
+    def _split(self, matrix: th.Tensor) -> Iterator[tuple[Block, th.Tensor]]:
         start = 0
         for block in self.blocks:
             n_inputs = block.inputs.shape[1]
@@ -113,11 +105,11 @@ class GradientFeatures(nn.Module):
         super().__init__()
         self._source = (network,)  # in a tuple, so that it is not saved as a part of this module
         self.network = copy.deepcopy(network).eval()
-        self._layers = _plain_layers(self.network, example)
-        covered = {id(p) for layer in self._layers for p in layer.parameters()}
+        self.layers = _plain_layers(self.network, example)
+        covered = {id(p) for layer in self.layers for p in layer.parameters()}
         named = self.network.named_parameters()
         self._other_names = [name for name, p in named if p.requires_grad and id(p) not in covered]
-        if not self._layers and not self._other_names:
+        if not self.layers and not self._other_names:
             raise ValueError("gradient features need a network with trainable parameters")
         self.network.requires_grad_(False)
         blocks = self(example).blocks
@@ -150,7 +142,7 @@ class GradientFeatures(nn.Module):
 
     def forward(self, inputs: Inputs, actions: th.Tensor | None = None) -> Features:
         """phi of every action, or of only the given one for each row (an action axis of length 1)."""
-        blocks = self._fast_blocks(inputs, actions) if self._layers else []
+        blocks = self._fast_blocks(inputs, actions) if self.layers else []
         if self._other_names:
             gradients = autodiff_gradients(self.network, self._other_names, inputs)
             if actions is not None:
@@ -166,23 +158,23 @@ class GradientFeatures(nn.Module):
             return output.clone()  # an in-place activation must not overwrite what was recorded
 
         with th.enable_grad():
-            values = _run_with_hook(self.network, self._layers, record, inputs)
+            values = _run_with_hook(self.network, self.layers, record, inputs)
             if actions is not None:
                 values = values.gather(1, actions[:, None])
             # Rows do not interact, so the gradient of a column's sum holds each row's own signal.
-            outputs = [seen[layer][1] for layer in self._layers]
+            outputs = [seen[layer][1] for layer in self.layers]
             signals = [
                 th.autograd.grad(total, outputs, retain_graph=True, materialize_grads=True)
                 for total in values.sum(0)
             ]
         return [
             _block(layer, seen[layer][0], th.stack(by_action, dim=1))
-            for layer, by_action in zip(self._layers, zip(*signals, strict=True), strict=True)
+            for layer, by_action in zip(self.layers, zip(*signals, strict=True), strict=True)
         ]
 
 
 def _block(layer: Any, inputs: th.Tensor, signals: th.Tensor) -> Block:
-    if isinstance(layer, nn.Linear):
+    if isinstance(layer, nn.Linear | InputLinear):
         return Block(inputs if layer.bias is None else F.pad(inputs, (0, 1), value=1.0), signals)
     # A convolution is a linear layer on each patch, and its gradient is the sum over the patches.
     patches = F.unfold(inputs, layer.kernel_size, layer.dilation, layer.padding, layer.stride)
@@ -217,11 +209,11 @@ def _plain_layers(network: nn.Module, example: Inputs) -> list[nn.Module]:
         owned = all(p.requires_grad and owners[id(p)] == 1 for p in layer.parameters())
         if not (owned and isinstance(layer.weight, nn.Parameter) and len(uses) == 1 and uses[0][0] == 1):
             return False
-        if isinstance(layer, nn.Linear):
+        if isinstance(layer, nn.Linear | InputLinear):
             return len(uses[0]) == 2
         zero_padded = layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
         return len(uses[0]) == 4 and layer.groups == 1 and zero_padded
 
-    candidates = [layer for layer in network.modules() if type(layer) in (nn.Linear, nn.Conv2d)]
+    candidates = [layer for layer in network.modules() if type(layer) in (nn.Linear, InputLinear, nn.Conv2d)]
     _run_with_hook(network, candidates, record, example)
     return [layer for layer, uses in shapes.items() if is_plain(layer, uses)]

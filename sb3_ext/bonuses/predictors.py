@@ -3,13 +3,11 @@
 Only the gap (W - V)' is ever needed, so that is what they hold. W starts at 0, and V ~ N(0, I).
 """
 
-import numpy as np
 import torch as th
-from scipy.linalg import lapack
 from torch import nn
 
 from sb3_ext.bonuses.base import SavesOptimisers
-from sb3_ext.bonuses.gradients import Array, Features
+from sb3_ext.bonuses.gradients import Features
 
 # The ridge predictor's covariance has this many rows and columns at most: 800 MB.
 MAX_RIDGE_FEATURES = 10_000
@@ -26,18 +24,15 @@ class Predictor(SavesOptimisers):
         self.target_noise = target_noise
         self.gap = nn.Parameter(th.randn(n_features, k), requires_grad=False)
 
-    def errors(self, features: Features) -> Array:
+    def errors(self, features: Features) -> th.Tensor:
         """The signed errors (W - V) phi, shaped (batch, actions, k)."""
-        return features.times(self._gap_for(features))
+        return features.times(self.gap)
 
     def update(self, features: Features) -> None:
         """Fit the given pairs, whose action axis has length 1."""
         raise NotImplementedError
 
-    def _gap_for(self, features: Features) -> Array:
-        return self.gap.numpy() if isinstance(features.blocks[0].inputs, np.ndarray) else self.gap
-
-    def with_noise(self, errors: Array) -> Array:
+    def with_noise(self, errors: th.Tensor) -> th.Tensor:
         """The errors against targets V phi + N(0, target_noise^2)."""
         return errors - self.target_noise * th.randn_like(errors) if self.target_noise else errors
 
@@ -84,7 +79,7 @@ class SGDPredictor(Predictor):
         super().__init__(n_features, k, target_noise)
         self.optimiser = th.optim.RMSprop([self.gap], lr=learning_rate)
 
-    def errors(self, features: Features) -> Array:
+    def errors(self, features: Features) -> th.Tensor:
         places, used = features.compact()
         if 3 * len(places) > len(self.gap):
             return features.times(self.gap)  # copying so many rows would cost more than it saves
@@ -127,12 +122,6 @@ class ProjectionPredictor(Predictor):
 
     def update(self, features: Features) -> None:
         errors = self.with_noise(self.errors(features)[:, 0])
-        features.add_to(self._gap_for(features), self.solve(features.gram(features), errors)[:, None])
-
-    def solve(self, gram: Array, errors: Array) -> Array:
-        """How much of each pair's phi to add to the gap, shaped (pairs, k). It overwrites ``gram``."""
-        if isinstance(gram, np.ndarray):
-            gram.flat[:: len(gram) + 1] += self.ridge
-            return -lapack.sgesv(gram, errors)[2]
+        gram = features.gram(features)
         gram.diagonal().add_(self.ridge)
-        return th.linalg.solve_ex(gram, errors).result.neg_()
+        features.add_to(self.gap, -th.linalg.solve_ex(gram, errors).result[:, None])

@@ -13,7 +13,7 @@ from sb3_ext.experiments.agents import agent_arguments, agent_preset, agent_sett
 from sb3_ext.experiments.environments import count_states, env_argument_names
 from sb3_ext.experiments.spec import RunSpec, states_needed
 
-_LIBRARIES = ("gym-hardexplore", "gymnasium", "stable-baselines3", "torch", "numpy")
+_LIBRARIES = ("gym-hardexplore", "gymnasium", "stable-baselines3", "torch", "numpy", "numba")
 
 
 def resolve(spec: RunSpec) -> RunSpec:
@@ -45,6 +45,7 @@ def make_config(spec: RunSpec, env: gym.Env, model: Any) -> dict[str, Any]:
         "run": spec.to_dict(),
         "preset": agent_preset(spec.agent, spec.env_id),
         "settings": agent_settings(spec, model),
+        "device": str(getattr(model, "device", "cpu")),
         "n_states": count_states(env),
         "versions": {"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
     }

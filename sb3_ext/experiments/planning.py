@@ -127,14 +127,22 @@ class Planner:
 
 def run_folder(run: Run, resolved: RunSpec) -> Path:
     """A path that depends only on the run's own labels, settings and seed."""
-    identity = json.dumps([run.environment, run.agent, resolved.to_dict()], sort_keys=True)
+    # Runs from before the setting existed had one value, and keep their folders.
+    arguments = {
+        name: value for name, value in resolved.agent_args.items() if (name, value) != ("two_values", False)
+    }
+    specification = replace(resolved, agent_args=arguments).to_dict()
+    identity = json.dumps([run.environment, run.agent, specification], sort_keys=True)
     digest = hashlib.sha256(identity.encode()).hexdigest()[:10]
     return Path("runs", slug(run.environment), slug(run.agent), f"seed-{resolved.seed}-{digest}")
 
 
 def changed_defaults(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
-    """An argument that only one of them has was added or removed by an upgrade, which changes no result."""
-    old = dict(flatten(saved))
+    """An argument that only one of them has was added or removed by an upgrade, which changes no result.
+
+    The exception is ``two_values``: a run without it had one value.
+    """
+    old = {"two_values": False} | dict(flatten(saved))
     return [name for name, value in flatten(current) if name != "seed" and old.get(name, value) != value]
 
 

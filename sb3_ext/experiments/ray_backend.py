@@ -89,10 +89,22 @@ def ray_backend(address: str | None, workers: int | None, say: Callable[[str], N
             ray.shutdown()  # which also ends this sweep's tasks
 
 
+def wants_gpu(spec: RunSpec) -> bool:
+    return str(spec.agent_args.get("device", "")).startswith("cuda")
+
+
+def task_resources(spec: RunSpec) -> dict[str, Any]:
+    """A GPU of its own for a run that names one. Others see none, so that they cannot crowd onto one."""
+    if wants_gpu(spec):
+        return {"num_gpus": 1}
+    return {"num_gpus": 0, "runtime_env": {"env_vars": {"CUDA_VISIBLE_DEVICES": ""}}}
+
+
 def _train_all(jobs: Sequence[Job], driver: Driver, workers: int | None) -> Iterator[Outcome]:
     import ray
 
     task = ray.remote(num_cpus=1, max_retries=_RETRIES)(_train)
+    has_gpu = bool(ray.cluster_resources().get("GPU"))
     queue = deque(jobs)
     running: dict[Any, Job] = {}
     while (queue or running) and not driver.wants_pause():
@@ -100,7 +112,11 @@ def _train_all(jobs: Sequence[Job], driver: Driver, workers: int | None) -> Iter
         room = workers or 2 * max(int(ray.cluster_resources().get("CPU", 0)), 1)
         while queue and len(running) < room:
             job = queue.popleft()
-            running[task.remote(job.spec, job.settings or {})] = job
+            if wants_gpu(job.spec) and not has_gpu:
+                yield failure(job, "its device is CUDA, and Ray has no GPU", "")
+                continue
+            options = task.options(**task_resources(job.spec))
+            running[options.remote(job.spec, job.settings or {})] = job
         for reference in ray.wait(list(running), timeout=_POLL_SECONDS)[0]:
             job = running.pop(reference)
             try:

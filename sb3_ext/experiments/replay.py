@@ -106,6 +106,8 @@ class PolicyFilm(Film):
             makers["visits"] = visits.overlay
         if hasattr(model, "q_values"):
             makers["value"] = lambda: self._largest(model.q_values, "Value")
+        if getattr(model, "has_novelty", False):
+            makers["novelty"] = lambda: self._largest(model.novelty_values, "Value of novelty")
         if getattr(model, "bonus", None) is not None and hasattr(model, "bonus_values"):
             makers["bonus"] = lambda: self._largest(model.bonus_values, "Bonus")
         if hasattr(model, "q_spread"):

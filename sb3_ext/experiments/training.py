@@ -118,6 +118,8 @@ def _resume(folder: Path, options: Options, budget: Budget | None) -> dict[str, 
     with closing(make_env(spec.env_id, spec.env_args)) as env:
         records = Records(env)
         if checkpoint is None:
+            if "loop_penalty" in config["settings"] and "two_values" not in config["settings"]:
+                spec = replace(spec, agent_args=spec.agent_args | {"two_values": False})  # as it was begun
             model = build_model(spec, env)
         else:
             with_classes(spec.agent_args)  # imports the modules that the saved model refers to

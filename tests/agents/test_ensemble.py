@@ -8,7 +8,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_ext import BootstrappedDQN
-from sb3_ext.agents.learner import members_first
+from sb3_ext.agents.learners.autograd import members_first
 
 
 @pytest.fixture(params=["sparse", "dense", "autograd", "cnn"])

@@ -111,4 +111,4 @@ def test_a_users_faulty_bonus(small, values, message):
 def test_a_run_that_diverges_says_so(small):
     sgd = {"optimizer_class": th.optim.SGD}
     with pytest.raises(ValueError, match=r"diverged.*learning_rate"):
-        small("dqn", learning_rate=1e9, loss="mse", max_grad_norm=np.inf, policy_kwargs=sgd).learn(50)
+        small("rnd", learning_rate=1e19, loss="mse", max_grad_norm=np.inf, policy_kwargs=sgd).learn(50)

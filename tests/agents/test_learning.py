@@ -7,7 +7,7 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import StopTrainingOnMaxEpisodes
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_ext import ApproxRNDDQN, BonusDQN, UniqueStateVisitCallback, make_agent
+from sb3_ext import ApproxRNDDQN, BonusDQN, BootstrappedDQN, UniqueStateVisitCallback, make_agent
 from sb3_ext.agents import loops, registry
 
 
@@ -41,16 +41,20 @@ def test_a_stopping_callback_keeps_the_last_transition(name, small):
 
 def test_every_agent_trains_a_cnn_on_the_maze_with_no_other_argument(name):
     spec = registry.AGENTS[name]
-    model = spec.load_class()("CnnPolicy", gym.make("RandomMaze-v0"), **spec.settings)
-    first = next(model.q_net.features_extractor.parameters())
-    before = first.clone()
-    model.learn(model.learning_starts + 2 * model.train_freq.frequency)
-    assert first.dim() >= 4
-    assert (first != before).any()
+    paying = gym.wrappers.TransformReward(gym.make("RandomMaze-v0"), lambda _: np.random.rand())
+    model = spec.load_class()("CnnPolicy", paying, **spec.settings)
+    firsts = [learner.parameters[0] for learner in model._learners()]
+    before = [first.clone() for first in firsts]
+    model.learn(model.learning_starts + 3 * model.train_freq.frequency)
+    for first, initial in zip(firsts, before, strict=True):
+        assert first.dim() >= 4
+        assert (first != initial).any()
 
 
 def test_each_env_draws_its_own_epsilon(small):
-    model = small("dqn", make_vec_env("CartPole-v1", 2), exploration_final_eps=0.5).learn(20)
+    model = small("dqn", make_vec_env("CartPole-v1", 2), exploration_final_eps=0.5, two_values=False).learn(
+        20
+    )
     greedy = model.predict(model._last_obs, deterministic=True)[0]
     strays = np.array([model._sample_action(0, n_envs=2)[0] != greedy for _ in range(1000)])
     assert strays.mean() == pytest.approx(1 / 4, abs=0.03)
@@ -70,7 +74,7 @@ def test_logged_returns_hold_no_bonus(small):
 
 
 def test_thompson_acts_on_one_signed_error_for_a_whole_episode(small):
-    model = small("approx-rnd-thompson", loop_penalty=0.0, action_coef=2.0)
+    model = small("approx-rnd-thompson", loop_penalty=0.0, action_coef=2.0, bonus_kwargs={"k": 16})
     rows = []
     model.learn(19 * 8, callback=lambda *_: rows.append(int(model._error_rows[0])) or True)
     episodes = np.reshape(rows, (8, 19))
@@ -80,7 +84,7 @@ def test_thompson_acts_on_one_signed_error_for_a_whole_episode(small):
     unseen = np.linspace(-1, 1, 10, dtype=np.float32)[None]
     batch = model._batch(model.replay_buffer.codec.encode(unseen))
     errors = model.bonus.errors(batch.inputs)[:, :, model._error_rows[0]].numpy()
-    np.testing.assert_allclose(model._action_scores(batch), model.q_values(unseen) + 2 * errors, atol=1e-4)
+    np.testing.assert_allclose(model._add_optimism(np.zeros((1, 2)), batch), 2 * errors, atol=1e-4)
 
 
 def test_an_endless_episode_of_new_states_keeps_a_bounded_table(monkeypatch):
@@ -95,15 +99,16 @@ def test_an_endless_episode_of_new_states_keeps_a_bounded_table(monkeypatch):
 @pytest.mark.parametrize(
     ("reward", "scales", "factor"), [(7, True, 7), (7, False, 1), (0.5, True, 1), (-7, True, 1)]
 )
-def test_optimism_scales_with_the_largest_reward_above_one(small, reward, scales, factor):
+def test_with_one_value_optimism_scales_with_the_largest_reward_above_one(small, reward, scales, factor):
     env = gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda _: reward)
-    model = small("approx-rnd", env, action_coef=2.0, bootstrap_coef=3.0, scale_with_reward=scales).learn(30)
+    settings = {"action_coef": 2.0, "bootstrap_coef": 3.0, "scale_with_reward": scales}
+    model = small("approx-rnd", env, two_values=False, **settings).learn(30)
     unseen = np.full((1, 4), 0.1, np.float32)
     batch, bonus = model._batch(model.replay_buffer.codec.encode(unseen)), model.bonus_values(unseen)
     np.testing.assert_allclose(
         model._action_scores(batch), model.q_values(unseen) + factor * 2 * bonus, atol=1e-3
     )
-    np.testing.assert_allclose(model._bootstrap_optimism(batch), factor * 3 * bonus, atol=1e-3)
+    np.testing.assert_allclose(model._bootstrap_optimism(batch, np.array([0])), factor * 3 * bonus, atol=1e-3)
 
 
 def test_the_defaults_cover_a_chain_that_plain_dqn_cannot():
@@ -118,9 +123,9 @@ def test_the_defaults_cover_a_chain_that_plain_dqn_cannot():
 
 
 def test_presets_apply_in_make_agent_only_and_overrides_win(caplog):
-    env = gym.make("RandomMaze-v0")
-    preset = registry.preset("approx-rnd", "RandomMaze-v0")["train_freq"]
-    assert make_agent("approx-rnd", env).train_freq.frequency == preset
-    assert "preset for RandomMaze-v0" in caplog.text
-    assert ApproxRNDDQN("MlpPolicy", env).train_freq.frequency != preset
-    assert make_agent("approx-rnd", env, train_freq=7).train_freq.frequency == 7
+    env = gym.make("CartPoleSwingUp-v0")
+    preset = registry.preset("bsp", "CartPoleSwingUp-v0")["train_freq"]
+    assert make_agent("bsp", env).train_freq.frequency == preset
+    assert "preset for CartPoleSwingUp-v0" in caplog.text
+    assert BootstrappedDQN("MlpPolicy", env).train_freq.frequency != preset
+    assert make_agent("bsp", env, train_freq=7).train_freq.frequency == 7

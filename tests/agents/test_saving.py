@@ -12,10 +12,9 @@ import pytest
 import torch as th
 from stable_baselines3 import DQN
 
-from sb3_ext import Bonus, BonusDQN, BootstrappedDQN, make_agent
-from sb3_ext.agents import bootstrapped_dqn
+from sb3_ext import ApproxRNDDQN, Bonus, BonusDQN, BootstrappedDQN, make_agent
+from sb3_ext.agents import bonus_dqn, bootstrapped_dqn
 from sb3_ext.agents.registry import AGENTS
-from sb3_ext.bonuses.approx_rnd import ApproxRND
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "deep"
 
@@ -95,7 +94,7 @@ def test_a_file_outlives_a_change_of_defaults(tmp_path, monkeypatch):
     bonus, ensemble = make_agent("approx-rnd", sea(), seed=0), make_agent("bsp", sea(), seed=0)
     bonus.save(tmp_path / "bonus")
     ensemble.save(tmp_path / "ensemble")
-    monkeypatch.setattr(ApproxRND.__init__, "__defaults__", (3, *ApproxRND.__init__.__defaults__[1:]))
+    monkeypatch.setitem(bonus_dqn.TWO_VALUE_APPROX_RND, "k", 3)
     monkeypatch.setattr(bootstrapped_dqn, "NET_ARCH", [7])
     monkeypatch.setattr(bootstrapped_dqn, "LeakyReLU", th.nn.Tanh)
     assert make_agent("approx-rnd", sea()).bonus.k == 3
@@ -164,6 +163,21 @@ def test_format_1_files_with_a_cnn_a_bonus_class_or_no_bonus_open_whole(fixture)
         np.testing.assert_allclose(policy.q_net(th.tensor(start[None])).detach()[0], expected["q"], atol=1e-4)
         assert policy.predict(start, deterministic=True)[0] == np.argmax(expected["q"])
     assert model.learn(10, reset_num_timesteps=False).num_timesteps == 50
+
+
+def test_a_format_1_model_has_one_value_and_keeps_it_when_saved_again(tmp_path):
+    model = ApproxRNDDQN.load(FIXTURES / "approx-rnd.zip")
+    model.save(tmp_path / "again")
+    assert model.two_values is ApproxRNDDQN.load(tmp_path / "again").two_values is False
+    with pytest.raises(ValueError, match="cannot change two_values"):
+        ApproxRNDDQN.load(tmp_path / "again", two_values=True)
+
+
+def test_a_format_1_buffer_serves_an_agent_with_two_values(small):
+    model = small("approx-rnd", gym.make("DeepSea-v0", size=8), learning_starts=0)
+    model.load_replay_buffer(FIXTURES / "bonus-class-buffer.pkl")
+    assert model.learn(8).replay_buffer.size() == 48
+    assert model.reward_scale.unit > 0 and model._episodes.worst_return < 0
 
 
 def test_files_that_cannot_be_used_say_why(small, tmp_path):

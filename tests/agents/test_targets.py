@@ -7,13 +7,16 @@ import torch as th
 
 from sb3_ext import Bonus, BonusDQN
 from sb3_ext.agents import targets
+from sb3_ext.agents.learners import Learner
+from sb3_ext.agents.registry import AGENTS
+from sb3_ext.agents.targets import Backup, Steps
 
-TARGET = np.array([[[1.0, 5.0, 3.0], [7.0, 0.0, 2.0]]])  # one row, two members
-ONLINE = np.array([[[9.0, 0.0, 8.5], [0.0, 4.0, 0.0]]])
+TARGET = th.tensor([[[1.0, 5.0, 3.0], [7.0, 0.0, 2.0]]])  # one row, two members
+ONLINE = th.tensor([[[9.0, 0.0, 8.5], [0.0, 4.0, 0.0]]])
 
 
 def test_next_value():
-    optimism = np.array([[0.0, 0.0, 2.5]])
+    optimism = th.tensor([[0.0, 0.0, 2.5]])
     assert targets.next_value(TARGET).tolist() == [[5, 7]]
     assert targets.next_value(TARGET, ONLINE).tolist() == [[1, 0]]
     assert targets.next_value(TARGET, None, optimism).tolist() == [[5.5, 7]]
@@ -22,13 +25,49 @@ def test_next_value():
 
 def test_action_gaps_and_taken():
     assert targets.action_gaps(TARGET).tolist() == [[[4, 0, 2], [0, 7, 5]]]
-    assert targets.taken(np.vstack([TARGET, ONLINE]), [0, 1], [2, 1]).tolist() == [[3, 2], [0, 4]]
+    assert targets.taken(th.cat([TARGET, ONLINE]), th.tensor([2, 1])).tolist() == [[3, 2], [0, 4]]
 
 
-@pytest.mark.parametrize(("kind", "loss", "slopes"), [("huber", 1.3125, [0.5, -1]), ("mse", 4.625, [1, -6])])
-def test_losses(kind, loss, slopes):
-    mean, derivative = targets.loss_and_slopes(np.array([0.5, -3.0]), kind)
-    assert (mean, derivative.tolist()) == (loss, slopes)
+# Three steps along states 0, 1, 2, 3, always by the first action. The last ends the episode.
+RUN_VALUES = th.tensor([[[0.0, 0.0]], [[2.0, 4.0]], [[6.0, 2.0]], [[50.0, 50.0]]])
+
+
+def run(last_reward, **more):
+    rewards, discounts = th.tensor([[1.0], [0.0], [last_reward]]), th.tensor([0.5, 0.5, 0.0])
+    steps = th.arange(3), th.arange(1, 4), th.zeros(3, dtype=th.long), rewards, discounts
+    return Steps(*steps, **{"follows": th.tensor([True, True, False])} | more)
+
+
+@pytest.mark.parametrize(
+    ("steps", "settings", "expected"),
+    [
+        (run(22.0), {}, [1 + 4.5 / 2, (6 + 22) / 4, 22]),  # good news lifts the taken action over the best
+        (run(-10.0), {}, [1 + 4 / 2, 2 / 2, -10]),  # bad news stops at the next best action
+        (run(22.0, follows=th.tensor([False, True, False])), {}, [1 + 4 / 2, 7, 22]),
+        (run(-10.0, optimism=th.tensor([[3.0, 0], [0, 4], [9, 9]])), {}, [1 + 5.5 / 2, (2 + 4) / 2, -10]),
+        (run(22.0), {"peng": True}, [1 + (4 + 7) / 4, 7, 22]),
+        (run(-10.0), {"peng": True}, [1 + (4 - 0.2 * 5) / 2, (6 - 10) / 4, -10]),  # the first is cut
+        (run(22.0), {"peng": True, "high": 5.0}, [1 + (4 - 0.2 * 1.5) / 2, 2.5, 22]),
+    ],
+)
+def test_targets_along_a_run(steps, settings, expected):
+    backup = Backup(False, 0.0, False, trace=0.5, cut_trace=0.2, **settings)
+    wanted = targets.targets_along_runs(RUN_VALUES, RUN_VALUES, steps, backup, 3)
+    assert wanted[:, 0].tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("steps", "backup", "expected"),
+    [
+        (run(6.5), Backup(False, 0.0, False), (9 + 1 + 0.25) / 3),  # y is 3, 3 and 6.5, and Q is 0, 2 and 6
+        (run(6.5), Backup(False, 0.0, True), (2.5 + 0.5 + 0.125) / 3),
+        (run(6.5), Backup(False, 0.5, False), (9 + 0 + 0.25) / 3),
+        (run(-1.0, costs=th.tensor([1 / 3, 0, 0.5])), Backup(False, 0.0, False), (4 + 1 + 49) / 3),
+        (run(6.5, masks=th.tensor([[0.0], [1], [1]])), Backup(False, 0.0, False), 1.25 / 3),
+    ],
+)
+def test_losses(steps, backup, expected):
+    assert targets.mean_loss(RUN_VALUES, RUN_VALUES, steps, backup).item() == pytest.approx(expected)
 
 
 class Table(Bonus):
@@ -55,6 +94,10 @@ def line(noise_env):
     return env
 
 
+def family(name):
+    return AGENTS[name].load_class().FAMILY
+
+
 def set_q(model, values):
     """Make every member's online and target Q this constant."""
     with th.no_grad():
@@ -74,16 +117,19 @@ def first_target(model, steps, q=(2.0, 2.0)):
         buffer.add(*pair, np.array([action]), np.array([reward]), np.array([bool(ending)]), [info])
     if buffer.masks is not None:
         buffer.masks[:] = True
-    seen = []
-    model.loss, model.learner.descend = "mse", lambda slopes, *_: seen.append(slopes.sum((0, 2)))
-    model._update(buffer.windows(np.array([0])))
-    return q[steps[0][0]] - seen[0] / 2  # the slope is 2 (Q - y)
+    # With Q constant, only the last bias has a gradient, which is 2 (Q - y).
+    model.loss, model.max_grad_norm, buffer.draw = "mse", np.inf, lambda _: np.array([0])
+    model.learner = Learner(
+        model.q_net, model.q_net_target, th.optim.SGD(model.q_net.trained_parameters(), 0)
+    )
+    model._update(1)
+    return q[steps[0][0]] - model.q_net.q_net[-1].bias.grad.reshape(-1, 2).sum(1).numpy() / 2
 
 
 @pytest.mark.parametrize(("ending", "expected"), [("truncated", 2.8), ("terminated", 1.0), (None, 2.8)])
 def test_only_a_real_ending_stops_the_bootstrap(name, small, line, ending, expected):
-    model = small(name, line, gamma=0.9)
-    model.bootstrap_coef = model.reward_coef = 0.0
+    model = small(name, line, gamma=0.9, **{"two_values": False} if "BonusDQN" in family(name) else {})
+    model.bootstrap_coef = model.reward_coef = model.prior_l2 = 0.0
     model.replay_buffer.noise = None
     assert first_target(model, [(0, 1.0, ending)]) == pytest.approx(expected)
 
@@ -106,7 +152,13 @@ def test_only_a_real_ending_stops_the_bootstrap(name, small, line, ending, expec
 @pytest.mark.parametrize("double_q", [True, False])
 def test_each_coefficient_changes_its_own_term(line, settings, expected, double_q):
     off = {"action_coef": 0, "bootstrap_coef": 0, "reward_coef": 0, "advantage_coef": 0, "n_steps": 1}
-    model = BonusDQN("MlpPolicy", line, gamma=0.5, double_q=double_q, **{"bonus": Table} | off | settings)
+    model = BonusDQN(
+        "MlpPolicy",
+        line,
+        gamma=0.5,
+        double_q=double_q,
+        **{"bonus": Table, "two_values": False} | off | settings,
+    )
     steps = [(0, 1.0, None), (1, 6.0, None), (0, 8.0, "terminated"), (0, 99.0, None)]
     assert first_target(model, steps, q=(2.0, 4.0)) == pytest.approx(expected)
 
@@ -120,7 +172,7 @@ def test_each_member_sees_its_own_noise_on_every_step_of_a_window(small, line):
 
 
 def test_acting_adds_the_bonus_and_takes_off_repeats(line):
-    model = BonusDQN("MlpPolicy", line, Table, action_coef=0.5, loop_penalty=0.25)
+    model = BonusDQN("MlpPolicy", line, Table, two_values=False, action_coef=0.5, loop_penalty=0.25)
     set_q(model, (9.0, 1.0))
     batch = model._batch(model.replay_buffer.codec.encode(np.float32([[1]])))
     assert model._action_scores(batch).tolist() == [[10, 11]]

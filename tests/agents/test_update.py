@@ -1,18 +1,21 @@
 """The update against stock DQN's, and each fast path against the plain computation."""
 
+import copy
+import json
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
 from stable_baselines3 import DQN
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-from sb3_ext import BonusDQN
-from sb3_ext.agents.fast_learner import FastLearner
-from sb3_ext.agents.learner import Learner
-from sb3_ext.agents.sparse import SparseRows
-from sb3_ext.bonuses import pair_table
+from sb3_ext import BonusDQN, make_agent
+from sb3_ext.agents.learners import CompiledLearner, Learner
+from sb3_ext.compiled import table
 
 
 @pytest.mark.parametrize("n_steps", [1, 3])
@@ -46,14 +49,12 @@ def test_a_bonus_free_update_is_stock_dqns(n_steps, activation, max_grad_norm):
 
 
 def make_plain(model):
-    """Autograd on every row of the batch, dense inputs, fresh priors and the optimiser's own step."""
-    model.learner = learner = Learner(model.policy)
-    learner.can_merge_rows = learner.prefers_one_pass = False
+    """Autograd on every row of the batch, dense inputs and the optimiser's own step."""
+    for name in ("learner", "novelty_learner"):
+        if compiled := getattr(model, name, None):
+            setattr(model, name, Learner(compiled.online, compiled.target, compiled.optimizer))
+            getattr(model, name).can_merge_rows = False
     return model
-
-
-def is_sparse(model):
-    return isinstance(model.learner._activations[0], SparseRows)
 
 
 def sea():
@@ -71,33 +72,102 @@ def assert_learn_alike(fast, plain, steps):
     np.testing.assert_allclose(*vectors, atol=2e-4)
 
 
+def chain():
+    return gym.make("RandomisedChain-v0", length=6)
+
+
+def lakes():
+    return make_vec_env("FrozenLake-v1", 3, env_kwargs={"is_slippery": False, "reward_schedule": (1, -1, 0)})
+
+
+MOMENTUM = {"optimizer_kwargs": {"betas": (0.5, 0.999), "eps": 1e-4}}
+ONE = {"two_values": False}
+
+
 @pytest.mark.parametrize(
-    ("name", "make_env", "settings", "sparse"),
+    ("name", "make_env", "settings"),
     [
-        ("bsp", sea, {}, True),
-        ("bsp", sea, {"max_grad_norm": 0.01, "mask_prob": 0.5}, True),
-        ("bsp", sea, {"tau": 0.3, "double_q": True, "advantage_coef": 0.5, "n_steps": 2}, True),
-        ("bsp", sea, {"policy_kwargs": {"optimizer_kwargs": {"betas": (0.9, 0.999), "eps": 1e-5}}}, True),
-        ("bsp", sea, {"n_members": 1}, True),
-        ("bsp", normalised_sea, {}, False),
-        ("bsp", lambda: gym.make("CartPoleSwingUp-v0"), {}, False),
-        ("bsr", sea, {"prior_l2": 0.1}, True),
-        ("ensemble-rlsvi", sea, {}, True),
-        ("dqn", sea, {}, True),
-        ("count", lambda: gym.make("RandomMaze-v0"), {}, True),
-        ("count", lambda: gym.make("RandomisedChain-v0"), {"max_grad_norm": 0.01}, False),
+        ("bsp", sea, {}),
+        ("bsp", sea, {"max_grad_norm": 0.01, "mask_prob": 0.5}),
+        ("bsp", sea, {"tau": 0.3, "double_q": True, "advantage_coef": 0.5, "n_steps": 2}),
+        ("bsp", sea, {"policy_kwargs": MOMENTUM}),
+        ("bsp", sea, {"policy_kwargs": MOMENTUM | {"layer_norm": True, "net_arch": [5, 9, 7]}}),
+        ("bsp", sea, {"policy_kwargs": MOMENTUM | {"net_arch": []}}),
+        ("bsp", sea, {"policy_kwargs": {"optimizer_class": th.optim.SGD}, "learning_rate": 0.01}),
+        ("bsp", sea, {"n_members": 1}),
+        ("bsp", normalised_sea, {}),
+        ("bsp", lambda: gym.make("CartPoleSwingUp-v0"), {}),
+        ("bsr", sea, {"prior_l2": 0.1}),
+        ("ensemble-rlsvi", sea, {}),
+        ("dqn", sea, ONE),
+        ("count", lambda: gym.make("RandomMaze-v0"), ONE),
+        ("count", lambda: gym.make("RandomisedChain-v0"), ONE | {"max_grad_norm": 0.01}),
+        ("dqn", chain, {"double_q": True}),
+        ("count", chain, {"policy_kwargs": MOMENTUM, "batch_size": 21}),
+        ("count", sea, {"policy_kwargs": MOMENTUM, "max_grad_norm": 0.01, "loss": "mse"}),
+        ("approx-rnd", lakes, {"advantage_coef": 0.0, "n_steps": 3}),
+        ("rnd", lambda: gym.make("CartPole-v1"), {"carry_on": False}),
     ],
 )
-def test_fast_paths_take_the_plain_steps(small, name, make_env, settings, sparse):
+def test_the_compiled_learner_takes_the_plain_steps(small, name, make_env, settings):
     # A larger eps keeps Adam from blowing rounding errors up into whole steps.
-    settings = {"policy_kwargs": {"optimizer_kwargs": {"betas": (0.0, 0.99), "eps": 1e-5}}} | settings
+    settings = {"policy_kwargs": {"optimizer_kwargs": {"betas": (0.0, 0.99), "eps": 1e-4}}} | settings
     settings |= {"exploration_final_eps": 1.0, "learning_starts": 90}
     fast, plain = (small(name, make_env(), **settings) for _ in range(2))
-    before = fast.policy.parameters_to_vector()
+    before = [learner.parameters[0].detach().clone() for learner in fast._learners()]
     assert_learn_alike(fast, make_plain(plain), 150)
-    assert isinstance(fast.learner, FastLearner)
-    assert is_sparse(fast) == sparse
-    assert np.abs(fast.policy.parameters_to_vector() - before).max() > 0.005
+    for learner, first in zip(fast._learners(), before, strict=True):
+        assert isinstance(learner, CompiledLearner)
+        assert (learner.parameters[0] - first).abs().max() > 0.0005
+    losses = [
+        [model.logger.name_to_value[f"train/{key}"] for key in ("loss", "novelty_loss")]
+        for model in (fast, plain)
+    ]
+    assert losses[0] == pytest.approx(losses[1], rel=0.01, abs=1e-7)
+
+
+@pytest.mark.parametrize("name", ["approx-rnd", "bsp"])
+def test_a_frozen_layer_stays_put_and_can_be_thawed(small, name):
+    settings = {"policy_kwargs": MOMENTUM, "exploration_final_eps": 1.0}
+    fast, plain = small(name, sea(), **settings), make_plain(small(name, sea(), **settings))
+    assert_learn_alike(fast, plain, 60)
+    for is_trained in (False, True):
+        before = fast.q_net.q_net[0].weight.detach().clone()
+        for model in (fast, plain):
+            model.q_net.q_net[0].requires_grad_(is_trained)
+        assert_learn_alike(fast, plain, 15)
+        assert th.equal(fast.q_net.q_net[0].weight, before) != is_trained
+
+
+@pytest.mark.parametrize("name", ["approx-rnd", "bsp"])
+def test_a_deep_copy_learns_as_its_original_does(small, name):
+    model = small(name, sea()).learn(40)
+    twin = copy.deepcopy(model)
+    for each in (model, twin):
+        each.set_random_seed(1)
+    assert_learn_alike(model, twin, 30)
+    state = np.eye(9, dtype="f")[None]
+    before = twin.q_values(state)
+    model.learn(30)
+    np.testing.assert_array_equal(twin.q_values(state), before)
+
+
+@pytest.mark.parametrize("name", ["approx-rnd", "count", "rnd", "dqn"])
+def test_one_value_repeats_the_runs_of_the_first_release(name):
+    expected = json.loads((Path(__file__).parents[1] / "fixtures" / "deep" / "runs.json").read_text())[name]
+    env = gym.make("RandomisedChain-v0", length=10)
+    model = make_agent(name, env, seed=0, learning_starts=20, two_values=False).learn(80)
+    assert "".join(map(str, model.replay_buffer.actions[:80].ravel())) == expected["actions"]
+    np.testing.assert_allclose(model.q_values(np.eye(10, dtype="f")[0]), expected["q"], atol=5e-3)
+
+
+def test_a_table_that_keeps_filling_up_changes_no_run(small, monkeypatch):
+    roomy = small("approx-rnd", gym.make("CartPole-v1")).learn(120)
+    for name in ("FIRST_SLOTS", "MAX_SLOTS", "FIRST_ENTRIES", "MAX_ENTRIES"):
+        monkeypatch.setattr(table, name, 48)
+    cramped = small("approx-rnd", gym.make("CartPole-v1")).learn(120)
+    assert len(cramped.learner._table._slots) == 48
+    np.testing.assert_array_equal(*(model.policy.parameters_to_vector() for model in (roomy, cramped)))
 
 
 class Thickening(gym.ObservationWrapper):
@@ -114,17 +184,15 @@ def test_sparse_inputs_may_turn_dense(small):
     settings = {"policy_kwargs": {"optimizer_kwargs": {"betas": (0.0, 0.9), "eps": 1e-5}}}
     fast, plain = (small("bsp", Thickening(sea()), exploration_final_eps=1.0, **settings) for _ in range(2))
     assert_learn_alike(fast, make_plain(plain), 40)
-    assert is_sparse(fast)
     assert_learn_alike(fast, plain, 40)
-    assert not is_sparse(fast)
 
 
-def test_cached_priors_follow_new_parameters_and_a_loaded_buffer(small, tmp_path):
+def test_the_kernels_follow_new_parameters_and_a_loaded_buffer(small, tmp_path):
     model, other = small("bsp", sea()).learn(40), small("bsp", sea(), seed=1).learn(40)
 
     def cached_and_fresh():
         batch = model._recent_observations()
-        cached = model.learner.values(model.learner.prepare(batch))
+        cached = model.learner.values(batch)
         return th.tensor(cached), model.q_net.member_values(batch.inputs)
 
     old, _ = cached_and_fresh()
@@ -138,12 +206,13 @@ def test_cached_priors_follow_new_parameters_and_a_loaded_buffer(small, tmp_path
 
 
 @pytest.mark.parametrize("env", ["RandomisedChain-v0", "FrozenLake-v1", "CartPole-v1"])
-@pytest.mark.parametrize("max_pairs", [4096, 12])
-def test_the_bonuss_fast_paths_change_no_run(small, env, max_pairs, monkeypatch):
-    monkeypatch.setattr(pair_table, "MAX_PAIRS", max_pairs)
-    models = [small("approx-rnd", env, bonus_kwargs={"cache": cache}).learn(60) for cache in (True, False)]
-    assert models[0].bonus._mlp is not None
-    assert (models[0].bonus._table is None) == (max_pairs == 12)
+@pytest.mark.parametrize("two_values", [True, False])
+def test_the_compiled_bonus_changes_no_run(small, env, two_values):
+    models = [
+        small("approx-rnd", env, two_values=two_values, bonus_kwargs={"cache": cache}).learn(60)
+        for cache in (True, False)
+    ]
+    assert [bool(vars(model.bonus).get("_fast")) for model in models] == [True, False]
     np.testing.assert_array_equal(*(model.replay_buffer.actions for model in models))
     states = models[0].replay_buffer.observations[:, 0].squeeze()
     np.testing.assert_allclose(*(model.bonus_values(states) for model in models), atol=1e-4)

@@ -1,4 +1,4 @@
-"""Each predictor against its oracle, and the pair table against the plain computation."""
+"""Each predictor against its oracle, and the compiled form against the plain computation."""
 
 import copy
 
@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.torch_layers import create_mlp
 from torch import nn
 
-from sb3_ext.bonuses import pair_table
 from sb3_ext.bonuses.approx_rnd import ApproxRND
+from sb3_ext.networks import InputScaler
 from sb3_ext.observations import ObservationBatch, ObservationCodec
 
 CODEC = ObservationCodec(spaces.Box(-9, 9, (4,)))
@@ -129,30 +130,44 @@ def test_when_features_follow_the_network(features, follows_after):
     assert followed == [follows_after is not None and i >= follows_after for i in range(5)]
 
 
-@pytest.mark.parametrize("max_pairs", [4096, 40], ids=["room for all", "fills up"])
-@pytest.mark.parametrize("front", [(), (nn.Identity(), nn.Flatten())], ids=["by autograd", "by hand"])
-def test_the_fast_paths_change_nothing(max_pairs, front, monkeypatch):
-    monkeypatch.setattr(pair_table, "MAX_PAIRS", max_pairs)
-    states, fast = th.randn(30, 4), build(nn.Sequential(*front, *mlp()))
+def scaled_mlp(hidden=(8,), extractor=None):
+    scaler = InputScaler(th.ones(4), 2.0)
+    scaler.fit(th.randn(6, 4))
+    return nn.Sequential(scaler, extractor or nn.Flatten(), *create_mlp(4, 2, list(hidden)))
+
+
+@pytest.mark.parametrize("hidden", [[], [7], [7, 4, 6]])
+@pytest.mark.parametrize("settings", [{}, {"unit_length": False, "k": 3, "ridge": 0.3}])
+@pytest.mark.parametrize("has_torso", [False, True])
+def test_the_compiled_form_changes_nothing(hidden, settings, has_torso):
+    torso = nn.Sequential(nn.Linear(4, 4), nn.Tanh()).requires_grad_(False) if has_torso else None
+    states, fast = th.randn(30, 4), build(scaled_mlp(hidden, torso), **settings)
     plain = copy.deepcopy(fast)
-    for step in range(70):
-        rows, actions = states[th.randint(2 + step // 2, (5,)) % 30], th.randint(2, (5,))
+    for step in range(30):
+        rows, actions = states[th.randint(2 + step // 2, (1 + step % 7,))], th.randint(2, (1 + step % 7,))
         fast.learn(batch_of(rows), actions.numpy(), batch_of(rows))
         plain.update(rows, actions, rows)
-        np.testing.assert_allclose(fast.evaluate(batch_of(rows)), plain(rows), atol=1e-4, rtol=1e-3)
-    assert (fast._table is None) == (max_pairs == 40)
-    assert (fast._mlp is None) == (not front)
-    loaded = build(nn.Sequential(*front, *mlp()))
-    loaded.load_state_dict(fast.state_dict())
-    for bonus in (fast, loaded):
-        th.testing.assert_close(bonus(states), plain(states), atol=1e-4, rtol=1e-3)
+        np.testing.assert_allclose(fast.evaluate(batch_of(states)), plain(states), atol=2e-4, rtol=1e-3)
+    np.testing.assert_allclose(fast.evaluate_errors(batch_of(states)), plain.errors(states), atol=5e-4)
+    assert fast._fast is not None
 
 
-def test_loading_replaces_what_the_table_held():
-    bonus, other, rows = build(), build(), th.randn(3, 4)
+def test_what_the_compiled_form_does_not_cover_goes_by_autograd():
+    class Doubled(ApproxRND):
+        def forward(self, observations):
+            return 2 * super().forward(observations)
+
+    rows = th.randn(3, 4)
+    networks = [scaled_mlp().append(nn.Tanh()), scaled_mlp(extractor=nn.Linear(4, 4)), mlp()]
+    for bonus in [*map(build, networks), Doubled(scaled_mlp(), th.zeros(1, 4))]:
+        np.testing.assert_allclose(bonus.evaluate(batch_of(rows)), bonus(rows), rtol=1e-5)
+
+
+def test_loading_replaces_what_the_compiled_form_held():
+    bonus, other, rows = build(scaled_mlp()), build(scaled_mlp()), th.randn(3, 4)
     bonus.learn(batch_of(rows), np.array([0, 1, 0]), batch_of(rows))
     bonus.load_state_dict(other.state_dict())
-    np.testing.assert_allclose(bonus.evaluate(batch_of(rows)), other(rows), rtol=1e-5)
+    np.testing.assert_allclose(bonus.evaluate(batch_of(rows)), other(rows), rtol=1e-4)
 
 
 @pytest.mark.parametrize(

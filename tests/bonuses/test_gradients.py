@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.torch_layers import NatureCNN, create_mlp
+from stable_baselines3.common.torch_layers import NatureCNN
 from torch import nn
 
 from sb3_ext.bonuses import gradients
 from sb3_ext.bonuses.gradients import GradientFeatures, autodiff_gradients
-from sb3_ext.bonuses.mlp_gradients import MlpGradients
-from sb3_ext.networks import InputScaler, SmallCNN
+from sb3_ext.networks import SmallCNN
 
 ACTIONS = np.array([0, 2, 1, 1, 0, 2])
 
@@ -120,17 +119,3 @@ def test_atari_sized_batches_are_split_into_bounded_pieces():
     assert th.equal(th.cat(pieces), inputs)
     held = sum(x.numel() + s.numel() for x, s in module(pieces[0]).blocks)
     assert held <= gradients.MAX_CHUNK_FLOATS < 64 * 18 * module.size / 100
-
-
-@pytest.mark.parametrize("hidden", [[], [7], [7, 4, 6]])
-def test_the_numpy_features_of_an_mlp_agree_with_torch_func(hidden):
-    th.manual_seed(0)
-    inputs, scaler = th.randn(6, 1, 5), InputScaler(th.ones(1, 5), 2.0)
-    scaler.fit(inputs)
-    network = nn.Sequential(scaler, nn.Flatten(), *create_mlp(5, 3, hidden)).requires_grad_(False)
-    phi = autodiff_gradients(network, [name for name, _ in network.named_parameters()], inputs)
-    # Inner products do not depend on the order in which the parameters are laid out.
-    for actions, rows in ((None, phi.flatten(0, 1)), (ACTIONS, phi[range(6), ACTIONS])):
-        features = MlpGradients.of(network)(inputs.flatten(1).numpy(), actions)
-        np.testing.assert_allclose(features.gram(features), rows @ rows.T, atol=1e-4)
-    assert MlpGradients.of(network.append(nn.Tanh())) is None

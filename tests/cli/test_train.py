@@ -140,14 +140,14 @@ def test_plotting_an_empty_folder_names_it(hardexplore):
     assert "hollow holds no run or sweep" in result.err
 
 
-def test_help_and_list_never_import_torch():
+def test_help_and_list_never_import_torch_or_numba():
     script = """
 import contextlib, sys
 from sb3_ext.cli import main
 for line in (["--help"], ["train", "--help"], ["play", "--help"], ["list"]):
     with contextlib.suppress(SystemExit):
         main(line)
-assert "torch" not in sys.modules
+assert not {"torch", "numba"} & set(sys.modules)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

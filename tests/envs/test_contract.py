@@ -59,7 +59,7 @@ import sys, gymnasium as gym
 for env_id in {IDS}:
     env = gym.make("gym_hardexplore:" + env_id, render_mode="rgb_array")
     env.unwrapped.reset(); env.unwrapped.step(0); env.close()
-print(sorted({{"torch", "pygame"}} & set(sys.modules)))"""
+print(sorted({{"torch", "pygame", "numba"}} & set(sys.modules)))"""
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
 
 

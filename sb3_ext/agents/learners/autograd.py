@@ -1,0 +1,124 @@
+"""Forward passes and gradient steps for any network, by autograd."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.utils import polyak_update
+from torch import nn
+from torch.utils._pytree import tree_map
+
+from sb3_ext.agents.policies import EnsembleQNetwork
+from sb3_ext.agents.targets import Backup, Steps, mean_loss
+from sb3_ext.networks import FanOutLinear, to_device
+from sb3_ext.observations import ObservationBatch
+
+# Adam's moments for a weight that gets no gradient fade into denormals, which are slow on many CPUs.
+FLUSH_INTERVAL = 128
+FLUSH_BELOW = 1e-30
+
+
+def clip_members_(gradients: list[Any], max_norm: float) -> None:
+    """Clip each member's gradient to ``max_norm`` by its own length. Members lie on the first axis."""
+    squares: Any = sum((g * g).reshape(len(g), -1).sum(1) for g in gradients)
+    factors = (max_norm / (squares**0.5 + 1e-6)).clip(max=1)
+    for gradient in gradients:
+        gradient *= factors.reshape(-1, *[1] * (gradient.ndim - 1))
+
+
+def members_first(network: EnsembleQNetwork, parameter: th.Tensor, gradient: Any) -> Any:
+    """A view of ``parameter``'s gradient, a tensor or an array, that has the members on its first axis."""
+    if network.n_members == 1:
+        return gradient[None]
+    first = network.q_net[0]
+    is_fan_out = isinstance(first, FanOutLinear) and parameter is first.weight
+    return gradient.swapaxes(0, 1) if is_fan_out else gradient
+
+
+class Learner:
+    """The plain computation. Without a ``target`` network, the online one gives its own targets."""
+
+    def __init__(
+        self, online: EnsembleQNetwork, target: EnsembleQNetwork | None, optimizer: th.optim.Optimizer
+    ) -> None:
+        self.online, self.target, self.optimizer = online, target, optimizer
+        self.parameters = online.trained_parameters()
+        self.target_parameters = [] if target is None else target.trained_parameters()
+        # Batch statistics and dropout treat two copies of a row differently from one.
+        random_layers = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
+        self.can_merge_rows = not any(isinstance(layer, random_layers) for layer in online.modules())
+        self._steps = 0
+
+    @th.no_grad()
+    def values(self, observations: ObservationBatch) -> np.ndarray:
+        """Q with its prior, shaped (batch, members, actions)."""
+        return self.online.member_values(observations.inputs).cpu().numpy()
+
+    @th.enable_grad()
+    def update(
+        self,
+        observations: ObservationBatch,
+        steps: Steps,
+        backup: Backup,
+        max_norm: float,
+        anchors: Any = None,
+        pull: float = 0.0,
+    ) -> float:
+        """One optimiser step on the sum over members of each one's mean loss. Returns the mean loss.
+
+        The observations that were acted on come first. With ``anchors``, each member's loss gains
+        pull |its parameters - its anchors|^2.
+        """
+        online, old = self._passes(observations, steps, backup)
+        length = 1 if steps.follows is None else np.diff(np.flatnonzero(~steps.follows), prepend=-1).max()
+        tensors = Steps(*(None if part is None else to_device(part, online.device) for part in steps))
+        loss = mean_loss(online, old, tensors, backup, length)
+        self.optimizer.zero_grad()
+        (loss * self.online.n_members).backward()
+        self._descend(max_norm, anchors, pull)
+        return loss.item()
+
+    def refresh(self) -> None:
+        """Notice changes from outside. Each update does so too."""
+
+    def update_target(self, tau: float) -> None:
+        assert self.target is not None
+        polyak_update(self.parameters, self.target_parameters, tau)
+        statistics = self.online.features_extractor.buffers(), self.target.features_extractor.buffers()
+        for source, copy in zip(*statistics, strict=True):
+            copy.copy_(source)
+
+    def _passes(
+        self, observations: ObservationBatch, steps: Steps, backup: Backup
+    ) -> tuple[th.Tensor, th.Tensor]:
+        """The online and the target network's Q, in the rows where the loss needs them."""
+        inputs, n_acted = observations.inputs, int(steps.rows.max()) + 1
+        online = self.online.member_values(tree_map(lambda t: t[:n_acted], inputs))
+        with th.no_grad():
+            needs_rest = n_acted < len(observations) and (backup.double_q or self.target is None)
+            rest = self.online.member_values(tree_map(lambda t: t[n_acted:], inputs)) if needs_rest else None
+        online = online if rest is None else th.cat([online, rest])
+        if self.target is None:
+            return online, online.detach()
+        with th.no_grad():
+            if backup.advantage_coef:
+                return online, self.target.member_values(inputs)
+            needed = to_device(np.unique(steps.next_rows), online.device)
+            old = online.new_zeros(len(observations), *online.shape[1:])
+            old[needed] = self.target.member_values(tree_map(lambda t: t[needed], inputs))
+        return online, old
+
+    def _descend(self, max_norm: float, anchors: Any, pull: float) -> None:
+        """Step on the gradients that the parameters hold."""
+        if pull:
+            for parameter, anchor in zip(self.parameters, anchors, strict=True):
+                if parameter.grad is not None:
+                    parameter.grad.add_(parameter.data - anchor, alpha=2 * pull)
+        trained = [(p, p.grad) for p in self.parameters if p.grad is not None]
+        clip_members_([members_first(self.online, p, gradient) for p, gradient in trained], max_norm)
+        self.optimizer.step()
+        self._steps += 1
+        if self._steps % FLUSH_INTERVAL == 0:
+            for state in self.optimizer.state.values():
+                for moment in filter(th.is_tensor, state.values()):
+                    moment.masked_fill_(moment.abs() < FLUSH_BELOW, 0)

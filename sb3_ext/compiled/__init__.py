@@ -1,0 +1,1 @@
+"""Kernels that numba compiles. Each is tested against a plain definition in torch."""

@@ -1,0 +1,226 @@
+"""The agent with two values: what each value regresses on, how it acts, and that it learns."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+
+from sb3_ext import RNDDQN, ApproxRNDDQN, Bonus, BonusDQN, BootstrappedDQN, make_agent
+from sb3_ext.agents.extractors import StridedExtractor
+from sb3_ext.agents.two_values import TwoValueCore
+
+
+class Corridor(gym.Env):
+    """Six states in a row. Action ``state % 2`` leads on, and the last state pays and ends the episode."""
+
+    observation_space, action_space = gym.spaces.Box(-np.inf, np.inf, (6,)), gym.spaces.Discrete(2)
+
+    def __init__(self, prize=1.0, wage=0.0):
+        self.prize, self.wage = prize, wage
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = self.steps = 0
+        return np.eye(6, dtype="f")[0], {}
+
+    def step(self, action):
+        self.state = max(self.state + (1 if action == self.state % 2 else -1), 0)
+        self.steps, won = self.steps + 1, self.state == 5
+        return np.eye(6, dtype="f")[self.state], self.wage + self.prize * won, won, self.steps == 20, {}
+
+
+@pytest.mark.parametrize(("prize", "wage"), [(1, 0), (1e6, 0), (1e-6, 0), (0, -1)])
+@pytest.mark.parametrize("agent", ["approx-rnd", "dqn"])
+def test_it_learns_at_any_scale_and_gives_values_in_rewards(agent, prize, wage):
+    model = make_agent(agent, Corridor(prize, wage), seed=0).learn(2000)
+    states = np.eye(6, dtype="f")[:5]
+    assert model.predict(states, deterministic=True)[0].tolist() == [0, 1, 0, 1, 0]
+    assert model.q_values(states[4]).max() == pytest.approx(prize + wage, abs=0.2 * prize - 15 * wage)
+
+
+def test_a_power_of_two_in_the_rewards_changes_no_action(small):
+    runs = [small("approx-rnd", Corridor(scale, -scale / 8)).learn(300) for scale in (1, 2.0**20, 2.0**-20)]
+    assert runs[0].reward_scale.unit > 0
+    assert len({model.replay_buffer.actions.tobytes() for model in runs}) == 1
+
+
+class Table(Bonus):
+    """b(s, a) = (s + 1) (1, 10)[a]."""
+
+    def forward(self, observations):
+        return (observations + 1) * th.tensor([1.0, 10.0])
+
+    def update(self, observations, actions, next_observations):
+        pass
+
+
+# From, reward, to and ending. The first episode goes 0, 1, 0, 2, and the second is cut short at 4.
+STEPS = [(0, 0, 1, None), (1, 0, 0, None), (0, 4, 2, "end"), (3, 0, 4, "cut"), (5, 2, 6, None)]
+
+
+def batches(noise_env, **settings):
+    """What Q_novel's and Q_task's learners are given for ``STEPS``, with observations in place of rows."""
+    env = noise_env(gym.spaces.Box(0, 9, (1,)))
+    env.action_space = gym.spaces.Discrete(2)
+    model = BonusDQN("MlpPolicy", env, Table, gamma=0.5, **settings)
+    for start, reward, end, ending in STEPS:
+        rest = (
+            np.array([end != 1]),
+            np.array([reward]),
+            np.array([bool(ending)]),
+            [{"TimeLimit.truncated": ending == "cut"}],
+        )
+        model.replay_buffer.add(np.float32([[start]]), np.float32([[end]]), *rest)
+    given = []
+
+    def record(observations, steps, backup, *_):
+        states = observations.rows[:, 0]
+        given.append((steps._replace(rows=states[steps.rows], next_rows=states[steps.next_rows]), backup))
+        return 0.0
+
+    model.learner.update = model.novelty_learner.update = record
+    model._draw_runs = lambda *_: (np.arange(5), model.replay_buffer.continues[:5, 0])
+    model.set_logger(model._setup_learn(1) and model.logger)
+    model._update(5)
+    return given
+
+
+def test_what_each_value_learns_from(noise_env):
+    (novel, optimistic), (task, pengs) = batches(noise_env, novelty_gamma=0.25, reward_coef=0.5)
+    assert novel.next_rows.tolist() == [1, 0, 3, 4, 6]  # a real ending leads to the next episode's start
+    assert novel.discounts.tolist() == [0.25] * 5
+    assert novel.rewards[:, 0].tolist() == pytest.approx([0.5, -0.1, 5, 20, 30])
+    assert novel.optimism.tolist() == [[2, 20], [0, 0], [4, 40], [5, 50], [7, 70]]
+    assert task.next_rows.tolist() == [1, 0, 2, 4, 6]
+    assert task.discounts.tolist() == [0.5, 0.5, 0, 0.5, 0.5]
+    assert task.rewards[:, 0].tolist() == [0, 0, 1, 0, 0.5]
+    assert task.costs.tolist() == pytest.approx([0.2, 0.1, 0, 0, 0])
+    assert task.optimism is None
+    assert (optimistic.peng, pengs.peng, pengs.low, pengs.high) == (False, True, 0, 2)
+
+
+def test_the_same_with_the_parts_switched_off(noise_env):
+    (novel, _), (_, pengs) = batches(
+        noise_env, novelty_gamma=0.25, carry_on=False, first_visits_only=False, clip_values=False
+    )
+    assert novel.discounts.tolist() == [0.25, 0.25, 0, 0.25, 0.25]
+    assert novel.optimism[1].tolist() == [1, 10]
+    assert pengs.high == np.inf
+
+
+@pytest.mark.parametrize(("scales", "unit"), [(True, 8), (False, 1)])
+def test_each_env_acts_on_the_tasks_value_and_its_own_share_of_novelty(small, scales, unit):
+    envs = make_vec_env(Corridor, 2, env_kwargs={"prize": 8.0})
+    model = small("approx-rnd", envs, betas=(3, 0.5), loop_penalty=0.0, scale_with_reward=scales).learn(400)
+    model.ladder.rungs[:], states = [1, 0], np.eye(6, dtype="f")[[2, 4]]
+    novelty = model.novelty_values(states) + model.bonus_values(states)
+    scores = model._action_scores(model._batch(model.replay_buffer.codec.encode(states)))
+    np.testing.assert_allclose(scores, model.q_values(states) / unit + [[0.5], [3]] * novelty, atol=1e-4)
+    assert np.abs(model.q_values(states)).max() > 0.1
+
+
+def test_a_larger_reward_changes_the_unit_and_no_value(small):
+    model, states = small("dqn", Corridor()).learn(400), np.eye(6, dtype="f")
+    before = model.q_values(states)
+    model.replay_buffer.add(states[:1], states[1:2], np.array([0]), np.array([50]), np.array([False]), [{}])
+    model._catch_up()
+    assert model.reward_scale.unit == 50 and before.max() > 0.1
+    np.testing.assert_allclose(model.q_values(states), before, atol=1e-5)
+
+
+def test_with_no_bonus_and_no_reward_yet_it_acts_at_random(small):
+    model = small("dqn", Corridor(0), exploration_final_eps=0.0).learn(400)
+    assert model.replay_buffer.actions[12:400].mean() == pytest.approx(0.5, abs=0.1)
+
+
+def test_the_log_shows_both_values_the_betas_and_the_exploiting_return(small):
+    model = small("approx-rnd", Corridor(8.0), betas=(100, 0.01)).learn(1000)
+    model.logger.dump = lambda step: None
+    model.train(1, 8)
+    model.dump_logs()
+    log, recent = model.logger.name_to_value, model.replay_buffer.observations[:, 0][-64:]
+    assert log["train/loss"] > 0 and log["train/novelty_loss"] > 0
+    assert log["train/task_value"] == pytest.approx(model.q_values(recent).max(1).mean(), rel=1e-3)
+    assert log["train/novelty_value"] == pytest.approx(model.novelty_values(recent).max(1).mean(), abs=1e-4)
+    assert log["exploration/share_beta_100"] + log["exploration/share_beta_0.01"] == pytest.approx(1)
+    assert log["rollout/exploit_rew_mean"] == 8
+
+
+OTHER_VALUES = {
+    **{"betas": (5, 1), "exploit_share": 0.0, "revisit_penalty": 0.5, "novelty_gamma": 0.5},
+    **{"revisit_cost": 0.9, "loop_cost": 0.9, "trace": 0.1, "cut_trace": 1.0, "best_fraction": 1.0},
+    **dict.fromkeys(["first_visits_only", "carry_on", "centre_rewards"], False),
+    **{"n_steps": 2, "double_q": True, "tau": 1.0, "target_update_interval": 50, "advantage_coef": 0.0},
+    **{"recent_fraction": 0.9, "distinct_fraction": 0.0, "loss": "mse", "max_grad_norm": 1e-3, "gamma": 0.5},
+    **{"action_coef": 0.0, "bootstrap_coef": 0.0, "reward_coef": 1.0, "loop_penalty": 0.0, "thompson": True},
+}
+
+
+def test_every_argument_has_an_effect(small):
+    def weights(**settings):
+        return small("approx-rnd", Corridor(3, -1), recent_steps=20, **settings).learn(300).policy.parameters_to_vector()
+
+    usual = weights()
+    assert [name for name, value in OTHER_VALUES.items() if (weights(**{name: value}) == usual).all()] == []
+    assert {*TwoValueCore.__init__.__kwdefaults__} - {*OTHER_VALUES} == {"two_values", "clip_values"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"two_values": "false"}, "two_values must be True or False"),
+        ({"two_values": False, "trace": 0.5}, "trace has no effect without two_values=True"),
+        ({"bonus": None, "two_values": True, "betas": [1]}, "betas has no effect without a bonus"),
+        ({"betas": (0.1, 1)}, "largest first"),
+        ({"betas": ()}, "1 to 64"),
+        ({"betas": "big"}, "each of betas must be a finite number"),
+        ({"loop_cost": 2}, "loop_cost must be a number from 0 to 1"),
+        ({"policy_kwargs": {"two_values": False}}, "give two_values to the agent itself"),
+    ],
+)
+def test_a_bad_or_idle_setting_is_named(settings, message):
+    with pytest.raises(ValueError, match=message):
+        ApproxRNDDQN("MlpPolicy", Corridor(), **settings)
+
+
+def test_which_agents_have_two_values():
+    assert [kind("MlpPolicy", Corridor()).two_values for kind in (ApproxRNDDQN, RNDDQN, BonusDQN)] == [
+        1,
+        1,
+        0,
+    ]
+    names = ["count", "dqn", "approx-rnd-action", "approx-rnd-reward"]
+    kinds = [
+        (model.two_values, model.has_novelty) for model in (make_agent(name, Corridor()) for name in names)
+    ]
+    assert kinds == [(True, True), (True, False), (False, False), (False, False)]
+    with pytest.raises(ValueError, match="no value of novelty"):
+        make_agent("dqn", Corridor()).novelty_values(np.zeros(6))
+
+
+def test_an_undiscounted_task_with_a_cost_for_each_step_is_learnt():
+    model = ApproxRNDDQN("MlpPolicy", Corridor(0, -1), gamma=1.0, seed=0).learn(2000)
+    assert evaluate_policy(model, model.get_env(), 1)[0] == -5
+
+
+def test_large_images_get_a_cheap_network_and_a_bonus_from_its_head(noise_env):
+    model = ApproxRNDDQN(
+        "CnnPolicy", noise_env(gym.spaces.Box(0, 255, (84, 84, 4), np.uint8)), learning_starts=8
+    )
+    assert isinstance(model.learn(16).q_net.features_extractor, StridedExtractor)
+    assert (model.batch_size, model.train_freq.frequency) == (32, 4)
+    batch = model._recent_observations()
+    assert model.bonus._fast is not None
+    np.testing.assert_allclose(model.bonus.evaluate(batch), model.bonus(batch.inputs), atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", [ApproxRNDDQN, BootstrappedDQN])
+def test_auto_is_the_cpu_for_what_can_be_compiled_and_the_gpu_for_the_rest(kind, monkeypatch):
+    moves = []
+    monkeypatch.setattr(th.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(th.nn.Module, "to", lambda self, device: moves.append(device.type) or self)
+    assert kind("MlpPolicy", Corridor()).device.type == "cpu" and set(moves) == {"cpu"}
+    tanh = {"activation_fn": th.nn.Tanh}
+    assert BootstrappedDQN("MlpPolicy", Corridor(), policy_kwargs=tanh).device.type == moves[-1] == "cuda"

@@ -1,0 +1,51 @@
+"""A kernel is compiled once, says so, and works where its own folder cannot be written to."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+SOURCE = """
+import numpy as np
+from sb3_ext.compiled.jit import Vector, kernel, part
+
+@part
+def twice(value: float) -> float:
+    return 2 * value
+
+@kernel
+def first_doubled(values: Vector) -> float:
+    return twice(values[0])
+
+print(first_doubled(np.float32([21])))
+"""
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a program beside which no cache can be made, since a file is in the way."""
+    (tmp_path / "program.py").write_text(SOURCE)
+    (tmp_path / "__pycache__").touch()
+
+    def run(home):
+        environment = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"}
+        environment |= {"HOME": str(home), "XDG_CACHE_HOME": str(home)}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen([sys.executable, tmp_path / "program.py"], env=environment, **pipes)
+
+    return run
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="its cache folder is not set by these variables")
+def test_processes_that_start_together_leave_a_cache_in_the_users_folder(start, tmp_path):
+    outputs = [process.communicate() for process in [start(tmp_path / "home") for _ in range(3)]]
+    assert [printed for printed, _ in outputs] == ["42.0\n"] * 3
+    assert any(said.startswith("Compiling the learner") for _, said in outputs)
+    assert start(tmp_path / "home").communicate() == ("42.0\n", "")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="its cache folder is not set by these variables")
+def test_with_nowhere_to_cache_it_runs_and_names_the_remedy(start, tmp_path):
+    printed, said = start(tmp_path / "__pycache__").communicate()
+    assert printed == "42.0\n" and "NUMBA_CACHE_DIR" in said
