@@ -19,7 +19,7 @@ from sb3_ext.bonuses.base import Bonus, checked_values, default_arguments
 from sb3_ext.bonuses.count import CountBonus
 from sb3_ext.bonuses.rnd import RND
 from sb3_ext.buffers import Windows
-from sb3_ext.observations import ObservationBatch
+from sb3_ext.observations import ObservationBatch, check_observation_space
 
 BONUSES: dict[str, type[Bonus]] = {"approx_rnd": ApproxRND, "rnd": RND, "count": CountBonus}
 
@@ -34,21 +34,31 @@ TWO_VALUE_STATE_BONUS = STATE_BONUS | {"loop_penalty": 0.2}
 TWO_VALUE_APPROX_RND = {"k": 4, "n_replayed": 1}
 TWO_VALUE_DEFAULTS = {
     "learning_rate": 1e-3,
-    "learning_starts": 500,
-    "tau": 0.04,
+    "tau": 0.02,
     "gamma": 0.99,
     "n_steps": 8,
     "exploration_final_eps": 0.01,
     "double_q": False,
+    "advantage_coef": 0.8,
     "loss": "huber",
-    "recent_fraction": 0.0,
-    "input_scale": 0.3,
+    "recent_fraction": 0.25,
+    "input_scale": 1.0,
 }
 NOVELTY_DEFAULTS = {"distinct_fraction": 0.5}
+# Larger observations cost more to learn from, so they get fewer updates.
+MAX_SHORT_OBSERVATION = 256
+LONG_OBSERVATION_DEFAULTS = {"train_freq": 2}
 LARGE_IMAGE_DEFAULTS = {"batch_size": 32, "train_freq": 4, "learning_rate": 2.5e-4}
 
 # The bonus catches up on the warm-up's transitions this many at a time.
 CATCH_UP_SIZE = 8
+
+
+def _defaults_for(space: spaces.Space) -> dict[str, Any]:
+    check_observation_space(space)
+    if has_large_images(space):
+        return LARGE_IMAGE_DEFAULTS
+    return LONG_OBSERVATION_DEFAULTS if spaces.flatdim(space) > MAX_SHORT_OBSERVATION else {}
 
 
 class BonusDQN(TwoValueCore):
@@ -99,10 +109,8 @@ class BonusDQN(TwoValueCore):
         two_values = bonus is not None if two_values is None else two_values
         if two_values:
             env = None if env is None else maybe_make_env(env, kwargs.get("verbose", 0))
-            images = (
-                LARGE_IMAGE_DEFAULTS if env is not None and has_large_images(env.observation_space) else {}
-            )
-            kwargs = TWO_VALUE_DEFAULTS | ({} if bonus is None else NOVELTY_DEFAULTS) | images | kwargs
+            by_size = {} if env is None else _defaults_for(env.observation_space)
+            kwargs = TWO_VALUE_DEFAULTS | ({} if bonus is None else NOVELTY_DEFAULTS) | by_size | kwargs
         super().__init__(policy, env, two_values=two_values, **kwargs)
 
     @classmethod

@@ -33,7 +33,7 @@ class DQNCore(BaseDQN):
 
     def q_values(self, observation: Any) -> np.ndarray:
         """Q, the members' mean, for one observation or a batch as ``predict`` takes them: (..., actions)."""
-        return self._inspect(self.q_net.member_values, observation).mean(axis=-2)
+        return self._inspect(self.policy.greedy_net.member_values, observation).mean(axis=-2)
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         if not self.warmed_up:

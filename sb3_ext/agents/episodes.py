@@ -34,7 +34,7 @@ class Episodes:
 
     :ivar revisits: for each transition, 1 if it led to an observation that its episode had already seen
     :ivar loops: for each, 1 if its episode later came back to the observation that it left
-    :ivar best: the transitions of the best episodes, if they did better than the worst
+    :ivar best: the transitions of the best episodes, if they are nearer to the best than to the worst
     :ivar returns: each env's return in its present episode, or in the one that it has just ended
     """
 
@@ -99,7 +99,7 @@ class Episodes:
         self.worst_return = min(self.worst_return, episode.total)
         stored = [other for other in (episode, *self._top) if other.first >= self._n_noted - size]
         self._top = sorted(stored, reverse=True)[:N_BEST]  # the newer wins a tie
-        good = [e for e in self._top if e.total > self.worst_return]
+        good = [e for e in self._top if 2 * e.total > self.worst_return + self.best_return]
         if episode in good or len(self.best) != sum(e.length for e in good):
             runs = [np.arange(e.first, e.first + e.length * n_envs, n_envs) for e in good]
             self.best = np.concatenate([self.best[:0], *runs]) % size

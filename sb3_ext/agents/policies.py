@@ -205,6 +205,14 @@ class MlpPolicy(DQNPolicy):
             return DictScaler({name: widths(part) for name, part in space.items()}, self.input_scale)
         return InputScaler(widths(space), self.input_scale)
 
+    @property
+    def greedy_net(self) -> EnsembleQNetwork:
+        """What ``predict`` is greedy on. With two values that is the target network, a smoothed copy."""
+        return self.q_net_target if self.two_values else self.q_net
+
+    def _predict(self, obs: PyTorchObs, deterministic: bool = True) -> th.Tensor:
+        return self.greedy_net._predict(obs, deterministic)
+
     def set_training_mode(self, mode: bool) -> None:
         # This runs twice a step, and a plain MLP has no layer that cares.
         if not self.is_plain_mlp:

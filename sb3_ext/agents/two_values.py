@@ -32,10 +32,11 @@ class TwoValueCore(DQNCore):
     :param first_visits_only: Q_novel earns a bonus only on reaching one that is not (Zhang et al. 2021)
     :param carry_on: Q_novel bootstraps over an ending into the next episode, so it has no cause to avoid one
     :param novelty_gamma: Q_novel's discount
+    :param novelty_trace: how far its target at a step follows the next one's, along a run
     :param revisit_cost: the share of a positive Q_task that a revisit loses, unless the task is slippery
     :param loop_cost: the same, for a step from an observation to which its episode later came back
-    :param trace: how far a step's target follows the next one's along a run
-    :param cut_trace: the same for Q_task, where the next action was not greedy and did worse
+    :param trace: as ``novelty_trace``, for Q_task
+    :param cut_trace: the same, where the next action was not greedy and did worse
     :param best_fraction: share of Q_task's replay drawn from the 20 best episodes
     :param centre_rewards: take the warm-up's median off every reward, which keeps the best policy
     :param clip_values: keep Q_task's V(s') within what the rewards seen allow
@@ -49,10 +50,11 @@ class TwoValueCore(DQNCore):
         two_values: bool = False,
         betas: Sequence[float] = (1e4, 0.3, 0.01),
         exploit_share: float = 0.6,
-        revisit_penalty: float = 0.1,
+        revisit_penalty: float = 0.03,
         first_visits_only: bool = True,
         carry_on: bool = True,
         novelty_gamma: float = 0.98,
+        novelty_trace: float = 1.0,
         revisit_cost: float = 0.1,
         loop_cost: float = 0.2,
         trace: float = 0.8,
@@ -65,6 +67,7 @@ class TwoValueCore(DQNCore):
         self.two_values, self.betas, self.exploit_share = two_values, betas, exploit_share
         self.revisit_penalty, self.first_visits_only = revisit_penalty, first_visits_only
         self.carry_on, self.novelty_gamma, self.revisit_cost = carry_on, novelty_gamma, revisit_cost
+        self.novelty_trace = novelty_trace
         self.trace, self.cut_trace, self.best_fraction = trace, cut_trace, best_fraction
         self.loop_cost, self.centre_rewards, self.clip_values = loop_cost, centre_rewards, clip_values
         super().__init__(policy, env, **kwargs)
@@ -146,7 +149,7 @@ class TwoValueCore(DQNCore):
         steps = Steps(
             rows, next_rows, buffer.actions.take(indices), rewards[:, None], discounts, follows, optimism
         )
-        backup = Backup(False, self.advantage_coef, self.loss == "huber", False, self.trace)
+        backup = Backup(False, self.advantage_coef, self.loss == "huber", False, self.novelty_trace)
         return self.novelty_learner.update(observations, steps, backup, self.max_grad_norm)
 
     def _draw_runs(

@@ -30,6 +30,7 @@ NOVELTY_OPTIONS = (
     "first_visits_only",
     "carry_on",
     "novelty_gamma",
+    "novelty_trace",
 )
 
 
@@ -96,15 +97,8 @@ def check_two_values(model: Any, defaults: dict[str, Any]) -> None:
     """Check ``TwoValueCore``'s arguments, and refuse any that is given where it could have no effect."""
     for name in ("two_values", "first_visits_only", "carry_on", "centre_rewards", "clip_values"):
         setattr(model, name, check_flag(name, getattr(model, name)))
-    for name in (
-        "exploit_share",
-        "novelty_gamma",
-        "revisit_cost",
-        "loop_cost",
-        "trace",
-        "cut_trace",
-        "best_fraction",
-    ):
+    novelty_shares = "exploit_share", "novelty_gamma", "novelty_trace"
+    for name in (*novelty_shares, "revisit_cost", "loop_cost", "trace", "cut_trace", "best_fraction"):
         setattr(model, name, check_number(name, getattr(model, name), 0, 1))
     model.revisit_penalty = check_number("revisit_penalty", model.revisit_penalty, 0)
     given = model.betas if isinstance(model.betas, Iterable) else [model.betas]

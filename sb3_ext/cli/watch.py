@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gym_hardexplore.checks import check_choice
 
-OVERLAYS = ("none", "visits", "value", "novelty", "bonus", "spread")
+OVERLAYS = ("none", "visits", "value", "bonus", "spread", "novelty")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

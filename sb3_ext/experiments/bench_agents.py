@@ -1,33 +1,42 @@
-"""Training speed beside stock Stable-Baselines3 DQN, in environment steps."""
+"""Training speed beside stock Stable-Baselines3 DQN and SBX's, in environment steps."""
 
 from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
-import torch as th
+import psutil
 from stable_baselines3 import DQN
 from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from torch import nn
 
+from gym_hardexplore import make
 from gym_hardexplore.envs.finite import FiniteEnv
 from sb3_ext.agents.registry import make_quietly
 from sb3_ext.experiments.timing import Comparison, Work, compare
 
 STEPS = 100
 SEEDED_TRANSITIONS = 4_000
-_STOCK_BUFFER_SIZE = 50_000  # It is dense, and its size has no effect on its speed.
-_SHARED_SETTINGS = (
-    *("learning_rate", "batch_size", "gamma", "tau", "n_steps", "max_grad_norm"),
-    *("gradient_steps", "target_update_interval"),
-)
+_PEER_BUFFER_SIZE = 20_000  # It is dense, and its size has no effect on its speed.
+_SHARED_SETTINGS = ("learning_rate", "batch_size", "gamma", "tau", "gradient_steps", "target_update_interval")
+EVERY_STEP = {"batch_size": 64, "train_freq": 1}
+
+
+class Contest(NamedTuple):
+    agent: str
+    env_id: str
+    place: str
+    settings: dict[str, Any] = EVERY_STEP
+
+
 CONTESTS = (
-    ("dqn", "RandomisedChain-v0", "chain"),
-    ("approx-rnd", "RandomisedChain-v0", "chain"),
-    ("dqn", "MountainCar-v0", "MountainCar"),
-    ("approx-rnd", "MountainCar-v0", "MountainCar"),
-    ("approx-rnd", "RandomMaze-v0", "maze"),
+    Contest("approx-rnd", "RandomisedChain-v0", "chain"),
+    Contest("approx-rnd", "RandomMaze-v0", "maze"),
+    Contest("approx-rnd", "MountainCar-v0", "MountainCar"),
+    Contest("approx-rnd", "MiniGrid-DoorKey-8x8-v0", "DoorKey"),
+    Contest("approx-rnd", "MinAtar/Breakout-v1", "MinAtar"),
+    Contest("approx-rnd", "ALE/MontezumaRevenge-v5", "Atari", {"batch_size": 32, "train_freq": 4}),
+    Contest("dqn", "RandomisedChain-v0", "chain"),
 )
 
 
@@ -39,56 +48,76 @@ class Transition(NamedTuple):
     terminated: bool
 
 
-class PublishedMazeExtractor(BaseFeaturesExtractor):
-    """The convolutions of Rashid et al. 2020, which layers of 400 and 200 units follow."""
-
-    def __init__(self, observation_space: gym.spaces.Box) -> None:
-        shape = observation_space.shape
-        layers = nn.Sequential(
-            nn.Conv2d(shape[0], 16, 3, 2), nn.ReLU(), nn.Conv2d(16, 16, 3, 2), nn.ReLU(), nn.Flatten()
-        )
-        super().__init__(observation_space, layers(th.zeros(1, *shape)).shape[1])
-        self.layers = layers
-
-    def forward(self, observations: th.Tensor) -> th.Tensor:
-        return self.layers(observations)
-
-
 def measure(seconds: float) -> list[Comparison]:
     """Run each side of each comparison for about ``seconds``."""
-    comparisons = []
-    for agent, env_id, place in CONTESTS:
-        ours, theirs = build_pair(agent, env_id)
-        peer = "SB3 DQN, published CNN" if env_id == "RandomMaze-v0" else "SB3 DQN"
-        comparisons.append(
-            compare(f"{agent}, {place}", peer, "steps", _training(ours), _training(theirs), seconds)
-        )
-    return comparisons
+    return [row for contest in CONTESTS for row in _rows(contest, seconds)]
 
 
-def build_pair(agent: str, env_id: str) -> tuple[Any, DQN]:
-    """Our agent with its preset, and a stock DQN with its settings, both past their warm-up."""
-    ours = make_quietly(agent, gym.make(env_id), seed=0, device="cpu", exploration_fraction=0.0)
-    network = {"net_arch": ours.policy.net_arch, "activation_fn": ours.policy.activation_fn}
-    if env_id == "RandomMaze-v0":
-        network = {"net_arch": [400, 200], "features_extractor_class": PublishedMazeExtractor}
-    theirs = DQN(
-        "MlpPolicy",
-        gym.make(env_id),
-        policy_kwargs=network,
-        buffer_size=_STOCK_BUFFER_SIZE,
+def _rows(contest: Contest, seconds: float) -> Iterator[Comparison]:
+    task = f"{contest.agent}, {contest.place}"
+    try:
+        data = sample_transitions(make(contest.env_id))
+    except gym.error.DependencyNotInstalled:
+        yield Comparison(task, "SB3 DQN", "steps", skipped="the task's extra is not installed")
+        return
+    ours = build_ours(contest, data)
+    stock = build_peer(DQN, ours, contest, data)
+    yield compare(task, "SB3 DQN", "steps", _training(ours), _training(stock), seconds)
+    if not ours.policy.is_plain_mlp:
+        return
+    if find_spec("sbx") is None:
+        yield Comparison(task, "SBX DQN", "steps", skipped="sbx-rl is not installed")
+        return
+    sbx = build_peer(_sbx_dqn(), ours, contest, data)
+    yield compare(task, "SBX DQN", "steps", _training(ours), _training(sbx), seconds)
+
+
+def _sbx_dqn() -> Any:
+    """SBX's DQN, on JAX. JAX sizes its thread pools by the cores that it may use when it starts."""
+    process = psutil.Process()
+    cores = process.cpu_affinity() if hasattr(process, "cpu_affinity") else None
+    try:
+        if cores:
+            process.cpu_affinity(cores[:1])
+        import jax
+        import sbx
+
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
+        jax.devices()
+    finally:
+        if cores:
+            process.cpu_affinity(cores)
+    return sbx.DQN
+
+
+def build_ours(contest: Contest, data: list[Transition]) -> Any:
+    """Our agent, past its warm-up."""
+    model = make_quietly(contest.agent, make(contest.env_id), seed=0, device="cpu", **contest.settings)
+    # Q_task rests until there has been a reward, which would flatter it.
+    warm_up(model, [data[0]._replace(reward=data[0].reward + 1), *data[1:]])
+    return model
+
+
+def build_peer(kind: Any, ours: Any, contest: Contest, data: list[Transition]) -> Any:
+    """A DQN with our layers and rates of update, past its warm-up. On large images it has its own CNN."""
+    is_flat = ours.policy.is_plain_mlp
+    network = {"net_arch": ours.policy.net_arch} if kind is DQN else {"n_units": ours.policy.net_arch[0]}
+    model = kind(
+        "MlpPolicy" if is_flat else "CnnPolicy",
+        make(contest.env_id),
+        policy_kwargs=network if is_flat else None,
+        buffer_size=_PEER_BUFFER_SIZE,
         learning_starts=ours.learning_starts,
-        train_freq=(ours.train_freq.frequency, ours.train_freq.unit.value),
+        train_freq=ours.train_freq.frequency,
         exploration_initial_eps=ours.exploration_final_eps,
         exploration_final_eps=ours.exploration_final_eps,
         seed=0,
         device="cpu",
         **{name: getattr(ours, name) for name in _SHARED_SETTINGS},
     )
-    data = sample_transitions(gym.make(env_id))
-    for model in (ours, theirs):
-        warm_up(model, data)
-    return ours, theirs
+    warm_up(model, data)
+    return model
 
 
 def sample_transitions(env: gym.Env) -> list[Transition]:

@@ -15,6 +15,7 @@ _OVERLAY_KEYS = {
     "2": ("value", "value"),
     "3": ("bonus", "bonus"),
     "4": ("spread", "ensemble spread"),
+    "5": ("novelty", "value of novelty"),
 }
 _HOLD_SECONDS = 1.5
 _POLL_SECONDS = 0.01

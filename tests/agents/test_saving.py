@@ -221,3 +221,15 @@ def test_buffers_that_cannot_be_used_say_why_and_replace_nothing(small, tmp_path
         with pytest.raises(ValueError, match=message):
             model.load_replay_buffer(path)
     assert model.replay_buffer.size() == 20
+
+
+def test_format_2_files_open_whole():
+    expected = json.loads((FIXTURES / "format-2.json").read_text())
+    model = ApproxRNDDQN.load(FIXTURES / "two-values.zip", gym.make("DeepSea-v0", size=8))
+    start = model.get_env().reset()[0]
+    for name in ("q_values", "novelty_values", "bonus_values"):
+        np.testing.assert_allclose(getattr(model, name)(start), expected[name], rtol=1e-3, atol=1e-7)
+    assert model.ladder.steps.tolist() == expected["steps"]
+    assert model.learn(10, reset_num_timesteps=False).num_timesteps == 70
+    buffer = pickle.loads((FIXTURES / "frames-buffer.pkl").read_bytes())
+    assert buffer.observations[:, 0, :, 0, 0].tolist() == [[1, 2], [2, 3], [3, 4]]

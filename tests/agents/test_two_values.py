@@ -88,7 +88,9 @@ def batches(noise_env, **settings):
 
 
 def test_what_each_value_learns_from(noise_env):
-    (novel, optimistic), (task, pengs) = batches(noise_env, novelty_gamma=0.25, reward_coef=0.5)
+    (novel, optimistic), (task, pengs) = batches(
+        noise_env, novelty_gamma=0.25, reward_coef=0.5, revisit_penalty=0.1
+    )
     assert novel.next_rows.tolist() == [1, 0, 3, 4, 6]  # a real ending leads to the next episode's start
     assert novel.discounts.tolist() == [0.25] * 5
     assert novel.rewards[:, 0].tolist() == pytest.approx([0.5, -0.1, 5, 20, 30])
@@ -114,11 +116,27 @@ def test_the_same_with_the_parts_switched_off(noise_env):
 def test_each_env_acts_on_the_tasks_value_and_its_own_share_of_novelty(small, scales, unit):
     envs = make_vec_env(Corridor, 2, env_kwargs={"prize": 8.0})
     model = small("approx-rnd", envs, betas=(3, 0.5), loop_penalty=0.0, scale_with_reward=scales).learn(400)
+    model.learner.update_target(1)
     model.ladder.rungs[:], states = [1, 0], np.eye(6, dtype="f")[[2, 4]]
     novelty = model.novelty_values(states) + model.bonus_values(states)
     scores = model._action_scores(model._batch(model.replay_buffer.codec.encode(states)))
     np.testing.assert_allclose(scores, model.q_values(states) / unit + [[0.5], [3]] * novelty, atol=1e-4)
     assert np.abs(model.q_values(states)).max() > 0.1
+
+
+def test_predict_and_q_values_use_the_smoothed_copy(small):
+    model, states = small("approx-rnd", Corridor()), np.eye(6, dtype="f")
+    with th.no_grad():
+        model.q_net_target.q_net[-1].bias[1] = 1
+    assert model.predict(states, deterministic=True)[0].tolist() == [1] * 6
+    assert model.q_values(states[0]).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(("size", "expected"), [(256, 1), (257, 2)])
+def test_long_observations_get_fewer_updates(noise_env, size, expected):
+    assert (
+        ApproxRNDDQN("MlpPolicy", noise_env(gym.spaces.Box(0, 1, (size,)))).train_freq.frequency == expected
+    )
 
 
 def test_a_larger_reward_changes_the_unit_and_no_value(small):
@@ -139,6 +157,7 @@ def test_the_log_shows_both_values_the_betas_and_the_exploiting_return(small):
     model = small("approx-rnd", Corridor(8.0), betas=(100, 0.01)).learn(1000)
     model.logger.dump = lambda step: None
     model.train(1, 8)
+    model.learner.update_target(1)
     model.dump_logs()
     log, recent = model.logger.name_to_value, model.replay_buffer.observations[:, 0][-64:]
     assert log["train/loss"] > 0 and log["train/novelty_loss"] > 0
@@ -149,7 +168,13 @@ def test_the_log_shows_both_values_the_betas_and_the_exploiting_return(small):
 
 
 OTHER_VALUES = {
-    **{"betas": (5, 1), "exploit_share": 0.0, "revisit_penalty": 0.5, "novelty_gamma": 0.5},
+    **{
+        "betas": (5, 1),
+        "exploit_share": 0.0,
+        "revisit_penalty": 0.5,
+        "novelty_gamma": 0.5,
+        "novelty_trace": 0.5,
+    },
     **{"revisit_cost": 0.9, "loop_cost": 0.9, "trace": 0.1, "cut_trace": 1.0, "best_fraction": 1.0},
     **dict.fromkeys(["first_visits_only", "carry_on", "centre_rewards"], False),
     **{"n_steps": 2, "double_q": True, "tau": 1.0, "target_update_interval": 50, "advantage_coef": 0.0},
@@ -160,7 +185,11 @@ OTHER_VALUES = {
 
 def test_every_argument_has_an_effect(small):
     def weights(**settings):
-        return small("approx-rnd", Corridor(3, -1), recent_steps=20, **settings).learn(300).policy.parameters_to_vector()
+        return (
+            small("approx-rnd", Corridor(3, -1), recent_steps=20, **settings)
+            .learn(300)
+            .policy.parameters_to_vector()
+        )
 
     usual = weights()
     assert [name for name, value in OTHER_VALUES.items() if (weights(**{name: value}) == usual).all()] == []

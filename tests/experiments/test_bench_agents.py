@@ -3,7 +3,9 @@ import copy
 import gymnasium as gym
 import pytest
 import torch as th
+from stable_baselines3 import DQN
 
+from gym_hardexplore import make
 from sb3_ext.cli import main
 from sb3_ext.experiments import bench_agents, bench_ensemble, bench_envs
 from sb3_ext.experiments.timing import Comparison
@@ -28,20 +30,27 @@ def small(monkeypatch):
         monkeypatch.setattr(module, "make_quietly", quick)
 
 
-@pytest.mark.parametrize(("agent", "env_id"), [contest[:2] for contest in bench_agents.CONTESTS[1:]])
-def test_both_agents_act_greedily_and_update_equally_often(small, agent, env_id):
-    ours, theirs = bench_agents.build_pair(agent, env_id)
-    updates = []
+@pytest.mark.parametrize("contest", bench_agents.CONTESTS, ids=lambda contest: contest.place)
+def test_both_agents_act_greedily_and_update_equally_often(small, contest):
+    data = bench_agents.sample_transitions(make(contest.env_id))
+    ours = bench_agents.build_ours(contest, data)
+    theirs, updates = bench_agents.build_peer(DQN, ours, contest, data), []
     for model in (ours, theirs):
         before = model._n_updates
         assert before > 0 and bench_agents._training(model)() == 8
         updates.append(model._n_updates - before)
-    assert updates[0] == updates[1] > 0
+    assert updates[0] == updates[1] > 0 and ours.logger.name_to_value["train/loss"] > 0
     for name in ("batch_size", "target_update_interval", "exploration_rate"):
         assert getattr(ours, name) == getattr(theirs, name)
-    own, stock = ([tuple(p.shape) for p in model.q_net.parameters()] for model in (ours, theirs))
-    published = [(16, 1, 3, 3), (16, 16, 3, 3), (400, 400), (200, 400), (4, 200)]
-    assert stock[::2] == (published if env_id == "RandomMaze-v0" else own[::2])
+    own, stock = ([p.numel() for p in model.q_net.parameters()] for model in (ours, theirs))
+    assert (own == stock) == (contest.place != "Atari")
+
+
+def test_a_peer_that_is_not_installed_is_named(small, monkeypatch):
+    monkeypatch.setattr(bench_agents, "find_spec", lambda name: None)
+    monkeypatch.setattr(bench_agents, "CONTESTS", bench_agents.CONTESTS[:1])
+    rows = [(row.peer, row.skipped) for row in bench_agents.measure(1)]
+    assert rows == [("SB3 DQN", ""), ("SBX DQN", "sbx-rl is not installed")]
 
 
 def test_the_seeded_transitions_cover_every_state():
