@@ -23,7 +23,8 @@ def on_images(agent: str) -> str:
     """The peak memory of 20 updates on 84 x 84 x 4 noise, which the buffer cannot compress."""
     space = gym.spaces.Box(0, 255, (4, 84, 84), np.uint8)
     env = gym.wrappers.TransformObservation(gym.make("MountainCar-v0"), lambda _: space.sample(), space)
-    model = make_agent(agent, env, buffer_size=2000, batch_size=32, learning_starts=32, seed=0, device="cpu")
+    settings = {"buffer_size": 2000, "batch_size": 32, "learning_starts": 32, "train_freq": 1}
+    model = make_agent(agent, env, seed=0, device="cpu", **settings)
     model.learn(52)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return f"{agent}: {model._n_updates} updates, peak {peak / 1e9:.1f} GB"

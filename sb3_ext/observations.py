@@ -92,6 +92,8 @@ class ObservationCodec:
         data = bytearray().join(keys)
         if len(data) < len(keys) * self.dense_bytes:
             data = bytearray().join(map(self._lengthen, keys))
+        if not (self.is_dict or self._padding):  # the same, sooner
+            return np.frombuffer(data, self._types[0]).reshape(len(keys), *self.space.shape or ())
         records = np.frombuffer(data, self._record)
         parts = {name: np.ascontiguousarray(records[f"f{i}"]) for i, name in enumerate(self._names)}
         return parts.get(None, parts)

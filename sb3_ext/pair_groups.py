@@ -38,8 +38,6 @@ class PairGroups:
 
     def draw(self, count: int, rng: np.random.Generator) -> list[int]:
         """A random pair, then a random one of its transitions, which keeps chance outcomes in proportion."""
-        shares = rng.random((2, count))
-        groups = map(self._groups.__getitem__, (shares[0] * len(self)).astype(np.int64).tolist())
-        return [
-            group[int(share * len(group))] for group, share in zip(groups, shares[1].tolist(), strict=True)
-        ]
+        of_pairs, within = rng.random((2, count)).tolist()
+        groups = [self._groups[int(share * len(self._groups))] for share in of_pairs]
+        return [group[int(share * len(group))] for group, share in zip(groups, within, strict=True)]

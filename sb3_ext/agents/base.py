@@ -63,6 +63,7 @@ class BaseDQN(DQN):
     FAMILY: ClassVar[str] = "DQNCore"
     policy: MlpPolicy
     q_net: Any
+    q_net_target: Any
     replay_buffer: TransitionBuffer
     action_space: spaces.Discrete
 

@@ -257,19 +257,20 @@ class BonusDQN(TwoValueCore):
             self.optimism_scale = max(self.optimism_scale, *rewards)
 
     def _train_bonus(self, indices: np.ndarray) -> None:
-        buffer = self.replay_buffer
+        buffer, chosen = self.replay_buffer, indices.tolist()
         if self.bonus.n_replayed:
-            indices = np.concatenate([indices, self._draw_for_bonus(self.bonus.n_replayed)])
+            chosen += self._draw_for_bonus(self.bonus.n_replayed)
         self.bonus.learn(
-            self._batch(buffer.keys.take(indices).tolist()),
-            buffer.actions.take(indices),
-            self._batch(buffer.next_keys.take(indices).tolist()),
+            self._batch(list(map(buffer.keys.item, chosen))),
+            np.array(list(map(buffer.actions.item, chosen)), np.int64),
+            self._batch(list(map(buffer.next_keys.item, chosen))),
         )
 
-    def _draw_for_bonus(self, count: int) -> np.ndarray:
+    def _draw_for_bonus(self, count: int) -> list[int]:
         if self.two_values:  # the shares of replay are the values' own
-            return (self._rng.random(count) * self.replay_buffer.n_stored()).astype(np.int64)
-        return self.replay_buffer.draw(count)
+            stored = self.replay_buffer.n_stored()
+            return [int(share * stored) for share in self._rng.random(count).tolist()]
+        return self.replay_buffer.draw(count).tolist()
 
     def _start_episodes(self, envs: np.ndarray) -> None:
         super()._start_episodes(envs)

@@ -21,7 +21,8 @@ def suits_nature_cnn(space: Any) -> bool:
 def has_large_images(space: Any) -> bool:
     """Whether ``space`` is or holds such images, with their channels first or last."""
     parts = space.values() if isinstance(space, spaces.Dict) else [space]
-    return any(is_image_space(part) and sorted(part.shape)[1] >= NATURE_CNN_MIN_PIXELS for part in parts)
+    shapes = [part.shape or () for part in parts if is_image_space(part)]
+    return any(sorted(shape)[1] >= NATURE_CNN_MIN_PIXELS for shape in shapes)
 
 
 class SmallImageExtractor(BaseFeaturesExtractor):

@@ -221,7 +221,7 @@ class MlpPolicy(DQNPolicy):
                 self.novelty_net.set_training_mode(mode)
             if self.q_net.prior is not None:
                 self.q_net.prior.set_training_mode(False)
-        self.training = mode
+        vars(self)["training"] = mode  # a module's own __setattr__ is slow
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         own = ("n_members", "prior_scale", "input_scale", "two_values", "novelty", "layer_norm")

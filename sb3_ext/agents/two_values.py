@@ -192,7 +192,7 @@ class TwoValueCore(DQNCore):
             scores = super()._action_scores(observations) if unit else 1e-6 * self._rng.random(shape)
             return self._add_optimism(self._task_weight() * scores if unit else scores, observations)
         novelty = self._add_optimism(self.novelty_learner.values(observations)[:, 0], observations)
-        scores = np.take(self.betas, self.ladder.rungs[:, None]) * novelty
+        scores = np.array([[self.betas[rung]] for rung in self.ladder.rungs.tolist()]) * novelty
         return scores + self._task_weight() * super()._action_scores(observations) if unit else scores
 
     def _start_learning(self, observations: ObservationBatch, indices: np.ndarray) -> None:
@@ -262,10 +262,8 @@ class TwoValueCore(DQNCore):
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         modules, tensors = super()._get_torch_save_params()
-        modules += ["reward_scale"] * self.two_values + [
-            "policy.novelty_optimizer",
-            "ladder",
-        ] * self.has_novelty
+        modules += ["reward_scale"] * self.two_values
+        modules += ["policy.novelty_optimizer", "ladder"] * self.has_novelty
         return modules, tensors
 
     # Hooks

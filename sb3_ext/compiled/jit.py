@@ -88,7 +88,7 @@ def kernel(function: Function) -> Function:
 
 def part(function: Function) -> Function:
     """A function that only kernels can call. It is compiled with them, and lies in their cache."""
-    _uncompiled_parts.append(numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+    _uncompiled_parts.append(numba.njit(**_OPTIONS | {"no_cpython_wrapper": True})(function))
     return _uncompiled_parts[-1]
 
 

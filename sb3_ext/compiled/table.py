@@ -31,6 +31,7 @@ class RowTable:
         self.identity = (
             hash((self._centre.tobytes(), self._scale.tobytes())) if self._only_scales else object()
         )
+        self._count = self._used = 0
         self._start(FIRST_SLOTS, FIRST_ENTRIES)
 
     def __call__(self, batch: Any) -> Rows:

@@ -116,7 +116,8 @@ def loss_and_gradient(
     if len(prior):
         fixed = mlp.forward(rows, prior, shape, False)[0]
         _add_prior(values, fixed, prior_scale)
-        _add_prior(old, fixed, prior_scale if len(target) else F(0))
+        if len(target):
+            _add_prior(old, fixed, prior_scale)
     slopes = np.zeros((n_acted, values.shape[1], values.shape[2]), F)
     loss = _loss_and_slopes(values, old, steps, backup, slopes)
     signals = mlp.backward(slopes, tape, weights, gradient, shape)

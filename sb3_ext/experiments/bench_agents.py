@@ -102,7 +102,7 @@ def build_ours(contest: Contest, data: list[Transition]) -> Any:
 def build_peer(kind: Any, ours: Any, contest: Contest, data: list[Transition]) -> Any:
     """A DQN with our layers and rates of update, past its warm-up. On large images it has its own CNN."""
     is_flat = ours.policy.is_plain_mlp
-    network = {"net_arch": ours.policy.net_arch} if kind is DQN else {"n_units": ours.policy.net_arch[0]}
+    network = {"net_arch": ours.policy.net_arch}
     model = kind(
         "MlpPolicy" if is_flat else "CnnPolicy",
         make(contest.env_id),

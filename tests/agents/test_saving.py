@@ -118,8 +118,8 @@ def test_weights_that_are_handed_over_keep_their_input_scale(small):
     source = small("approx-rnd", gym.make("CartPole-v1")).learn(40)
     heir = small("approx-rnd", gym.make("CartPole-v1"), seed=1, learning_rate=0.0)
     heir.set_parameters({"policy": source.policy.state_dict()}, exact_match=False)
-    state = np.full(4, 0.1, "f")
-    np.testing.assert_allclose(heir.learn(40).q_values(state), source.q_values(state), atol=1e-6)
+    state = th.full((1, 4), 0.1)
+    th.testing.assert_close(heir.learn(40).policy.novelty_net(state), source.policy.novelty_net(state))
 
 
 def test_a_policy_saves_alone(small, tmp_path):

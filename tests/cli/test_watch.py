@@ -58,7 +58,12 @@ def press(*keys):
 
 @pytest.mark.parametrize(
     ("name", "overlay", "method"),
-    [("chain", "value", "q_values"), ("chain", "bonus", "bonus_values"), ("swing", "spread", "q_spread")],
+    [
+        ("chain", "novelty", "novelty_values"),
+        ("chain", "bonus", "bonus_values"),
+        ("swing", "value", "q_values"),
+        ("swing", "spread", "q_spread"),
+    ],
 )
 def test_an_overlay_puts_each_states_own_number_on_it(runs, monkeypatch, name, overlay, method):
     monkeypatch.setattr(replay, "_BATCH_NUMBERS", 60)  # several batches, the last of them short
@@ -143,7 +148,7 @@ def test_a_folder_without_visits_still_plays_and_plots(runs, hardexplore):
     [
         ("watch absent", "not a run folder"),
         ("watch {}/chain --overlay vlaue", "did you mean 'value'"),
-        ("watch {}/chain --overlay spread", "choose from: none, visits, value, bonus"),
+        ("watch {}/chain --overlay spread", "choose from: none, visits, value, novelty, bonus"),
         ("watch {}/chain --overlay value --replay-training", "not allowed with"),
         ("watch {}/chain --gif model.zip", "ends in .gif"),
         ("watch {}/lake --replay-training", "no visits.json"),

@@ -39,7 +39,7 @@ def test_both_agents_act_greedily_and_update_equally_often(small, contest):
         before = model._n_updates
         assert before > 0 and bench_agents._training(model)() == 8
         updates.append(model._n_updates - before)
-    assert updates[0] == updates[1] > 0 and ours.logger.name_to_value["train/loss"] > 0
+    assert updates[0] == updates[1] > 0 and ours.policy.optimizer.state  # Q_task learns too
     for name in ("batch_size", "target_update_interval", "exploration_rate"):
         assert getattr(ours, name) == getattr(theirs, name)
     own, stock = ([p.numel() for p in model.q_net.parameters()] for model in (ours, theirs))

@@ -77,9 +77,16 @@ class CompiledLearner(Learner):
             _NO_MATRIX if masks is None else masks,
         )
         loss = update.loss_and_gradient(
-            *(self._table(observations), given, _as_vector(backup)),
-            *(self._weights, self._target_weights, self._prior_weights, self.online.prior_scale),
-            *(self._shape, self._gradient, self._touched),
+            self._table(observations),
+            given,
+            _as_vector(backup),
+            self._weights,
+            self._target_weights,
+            self._prior_weights,
+            self.online.prior_scale,
+            self._shape,
+            self._gradient,
+            self._touched,
         )
         self._step(max_norm, anchors, pull)
         return loss
@@ -143,10 +150,8 @@ class CompiledLearner(Learner):
             self._adam = PackedAdam(self.optimizer, self._weights, self._n_rows, self._row_size)
         else:
             wake_all_rows(self.optimizer, self.parameters[0])
-        extractor = self.online.features_extractor
+        extractor: Any = self.online.features_extractor
         extractor = extractor.flatten if type(extractor) is FlattenExtractor else extractor
         self._table = RowTable(self.online.scaler, extractor, self.online.features_dim)
-        self._state, self._built_for = (
-            self.optimizer.state,
-            self._signature(),
-        )  # held, so its id is not reused
+        self._state = self.optimizer.state  # held, so that its id is not reused
+        self._built_for = self._signature()
