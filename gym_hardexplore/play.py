@@ -86,7 +86,8 @@ class _Game:
             self._reset()
         elif key == "n" and isinstance(self.env, RandomMaze):
             # A horizon that suited the last maze may be too short for this one.
-            fresh = {"layout": None, "horizon": None, "layout_seed": int(self._rng.integers(10**6))}
+            fresh: dict[str, Any] = dict.fromkeys(("layout", "symbols", "horizon"))
+            fresh["layout_seed"] = int(self._rng.integers(10**6))
             self._load({**self._env_kwargs, **fresh})
         elif key and key in self._arrows and not self._ended:
             if self._phase is None:

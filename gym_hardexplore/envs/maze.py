@@ -1,5 +1,6 @@
 """The maze of Rashid et al. 2020, and others of its kind."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -26,7 +27,8 @@ class RandomMaze(DrawnEnv, FiniteEnv):
     the shortest path if that is more). Its last ``info["is_success"]`` says which.
 
     The maze is the benchmark, unless ``layout_seed`` draws one of ``cells`` x ``cells`` rooms or
-    ``layout`` gives one as text. State ids run in reading order; ``positions`` holds their cells.
+    ``layout`` gives one as text, whose characters ``symbols`` can name: ``{"wall": "%", "start": "P"}``.
+    State ids run in reading order; ``positions`` holds their cells.
     """
 
     def __init__(
@@ -39,12 +41,17 @@ class RandomMaze(DrawnEnv, FiniteEnv):
         randomise_actions: bool = True,
         obs_dtype: str = "float32",
         render_mode: str | None = None,
+        symbols: Mapping[str, str] | None = None,
     ) -> None:
         rng = np.random.RandomState(check_integer("mapping_seed", mapping_seed, 0, MAX_SEED))
         randomise = check_flag("randomise_actions", randomise_actions)
         dtype = np.dtype(check_choice("obs_dtype", obs_dtype, ("float32", "uint8")))
         self.layout = _choose_drawing(layout, layout_seed, cells)
-        maze = parse_layout(self.layout)
+        if symbols is not None and layout is None:
+            raise ValueError("symbols names the characters of a drawing, so it needs a layout")
+        maze = parse_layout(self.layout, symbols)
+        if symbols is not None:
+            self.layout = maze.drawing()
         self.shortest_path = maze.distances[maze.goal]
         if horizon is None:
             horizon = max(BENCHMARK_HORIZON, 2 * self.shortest_path)

@@ -1,12 +1,16 @@
 """Maze drawings: the benchmark, generated ones and users' own."""
 
 import os
+import re
 import textwrap
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+
+from gym_hardexplore.checks import check_choice
 
 Cell = tuple[int, int]  # (row, column)
 
@@ -14,6 +18,8 @@ MOVES = ((-1, 0), (0, 1), (1, 0), (0, -1))  # up, right, down, left
 PITCH = 3  # A room is two pixels wide, and a wall one.
 MAX_SIDE = 600
 MAX_FILE_BYTES = 1_000_000
+# What each character stands for, unless ``symbols`` says otherwise. A drawing is held in the first of each.
+SYMBOLS = {"wall": "#", "floor": " .", "start": "Ss", "goal": "Gg"}
 
 # The layout is from Rashid et al. 2020 (OPIQ).
 BENCHMARK = """\
@@ -53,28 +59,43 @@ class Layout:
     goal: Cell
     distances: dict[Cell, int]  # steps from the start to each cell that an episode can reach
 
+    def drawing(self) -> str:
+        """As text in the usual symbols, which reads back as the same maze."""
+        return _drawing(self.walls, self.start, self.goal)
 
-def read_layout(path: str | os.PathLike[str]) -> str:
+
+def read_layout(path: str | os.PathLike[str], symbols: Mapping[str, str] | None = None) -> str:
     """Read a UTF-8 maze file and return its tidied drawing. An error names the file, row and column."""
     with Path(path).open("rb") as file:
         data = file.read(MAX_FILE_BYTES + 1)
     try:
         if len(data) > MAX_FILE_BYTES:
             raise ValueError(f"a maze file may hold at most {MAX_FILE_BYTES:,} bytes")
-        layout = parse_layout(data.decode("utf-8-sig"))
+        layout = parse_layout(data.decode("utf-8-sig"), symbols)
     except UnicodeDecodeError:
         raise ValueError(f"{path}: not UTF-8 text; save the maze as plain UTF-8") from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
-    return _drawing(layout.walls, layout.start, layout.goal)
+    return layout.drawing()
 
 
-def parse_layout(text: str) -> Layout:
-    """Parse ``#`` (wall), space (free), ``S`` and ``G``. Errors count lines and columns as an editor does."""
+def parse_layout(text: str, symbols: Mapping[str, str] | None = None) -> Layout:
+    """Parse a drawing. Errors count lines and columns as an editor does.
+
+    :param symbols: more characters for any of the keys of ``SYMBOLS``, such as ``{"wall": "%"}``
+    """
     if not isinstance(text, str):
         raise ValueError(f"layout must be a drawing as text, got {type(text).__name__}; see read_layout()")
     lines = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    rows, top, left = _crop(lines)
+    kinds = _kinds(symbols)
+    if len(lines) == 1 and not set(text) <= kinds.keys() and re.search(r"[/\\]|\.[a-z]{2,4}$", text):
+        raise ValueError(f"layout takes a drawing, not a file's name; use read_layout({text!r}), or --layout")
+    # Only a space can be a stray one, so other floor is a dot until the edges have been checked.
+    usual_marks = {"wall": "#", "floor": ".", "start": "S", "goal": "G"}
+    table = {ord(character): usual_marks[kind] for character, kind in kinds.items()}
+    if kinds[" "] == "floor":
+        del table[ord(" ")]
+    rows, top, left = _crop([line.translate(table) for line in lines])
 
     def place(cell: Cell) -> str:
         return f"row {top + cell[0] + 1}, column {left + cell[1] + 1}"
@@ -87,12 +108,12 @@ def parse_layout(text: str) -> Layout:
     marks: dict[str, Cell] = {}
     names = {"S": "start", "G": "goal"}
     for r, row in enumerate(rows):
-        for c, character in enumerate(row):
-            if character not in "# SGsg":
+        for c, mark in enumerate(row):
+            if mark not in "# .SG":
                 raise ValueError(
-                    f"{place((r, c))}: unknown character {character!r}; use '#', ' ', 'S' and 'G'"
+                    f"{place((r, c))}: unknown character {mark!r}; use '#', ' ' or '.', 'S' and 'G', or name "
+                    f"others with symbols, as in symbols={{'wall': {mark!r}}} or --env-arg symbols.wall=..."
                 )
-            mark = character.upper()
             if mark in names and marks.setdefault(mark, (r, c)) != (r, c):
                 raise ValueError(
                     f"{place((r, c))}: a second {names[mark]}; the first is at {place(marks[mark])}"
@@ -112,7 +133,7 @@ def parse_layout(text: str) -> Layout:
             )
     for mark, name in names.items():
         if mark not in marks:
-            raise ValueError(f"the maze has no {name}; mark one cell with {mark!r}")
+            raise ValueError(f"the maze has no {name}; mark one cell with {mark!r}, or use symbols")
 
     walls = np.array([[character == "#" for character in row] for row in rows])
     start, goal = marks["S"], marks["G"]
@@ -142,6 +163,23 @@ def generate_layout(cells: int, seed: int) -> str:
     walls[-1, :] = walls[:, -1] = True
     distances = _distances(walls, (1, 1), None)
     return _drawing(walls, (1, 1), max(distances, key=distances.__getitem__))
+
+
+def _kinds(symbols: Mapping[str, str] | None) -> dict[str, str]:
+    """Each character's meaning."""
+    if not isinstance(symbols, Mapping | None):
+        raise ValueError(f"symbols must be a table such as {{'wall': '%', 'start': 'P'}}, got {symbols!r}")
+    given: dict[str, str] = {}
+    for kind, characters in (symbols or {}).items():
+        check_choice("key of symbols", kind, SYMBOLS)
+        # A command line reads the 1 of a maze of ones and zeros as a number.
+        characters = str(characters) if type(characters) is int else characters
+        if not (isinstance(characters, str) and characters):
+            raise ValueError(f"symbols[{kind!r}] must be one or more characters, got {characters!r}")
+        for character in characters:
+            if given.setdefault(character, kind) != kind:
+                raise ValueError(f"symbols gives {character!r} as both {given[character]} and {kind}")
+    return {character: kind for kind, characters in SYMBOLS.items() for character in characters} | given
 
 
 def _crop(lines: list[str]) -> tuple[list[str], int, int]:
@@ -180,4 +218,7 @@ def _distances(walls: np.ndarray, start: Cell, goal: Cell | None) -> dict[Cell, 
 def _drawing(walls: np.ndarray, start: Cell, goal: Cell) -> str:
     characters = np.where(walls, "#", " ")
     characters[start], characters[goal] = "S", "G"
+    for edge in (characters[0], characters[-1], characters[:, 0], characters[:, -1]):
+        if set(edge) <= {" ", "."}:
+            edge[:] = "."  # as spaces, it would be taken for a margin
     return "".join("".join(row) + "\n" for row in characters)

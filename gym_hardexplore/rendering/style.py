@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from pathlib import Path
 
-import matplotlib
 import numpy as np
 import pygame
+
+from gym_hardexplore.rendering.fonts import font_file
 
 Colour = tuple[int, int, int]
 Point = tuple[float, float]
@@ -69,9 +69,7 @@ def write(
 def _lettering(text: str, size: int, colour: Colour, bold: bool) -> pygame.Surface:
     # Images are kept rather than fonts, which die when any other library calls pygame.quit().
     pygame.font.init()
-    name = "DejaVuSans-Bold.ttf" if bold else "DejaVuSans.ttf"
-    font = pygame.font.Font(Path(matplotlib.get_data_path(), "fonts", "ttf", name), size)
-    return font.render(text, True, colour)
+    return pygame.font.Font(font_file(text, bold), size).render(text, True, colour)
 
 
 def mark(surface: pygame.Surface, kind: str, centre: Sequence[float], radius: float) -> None:

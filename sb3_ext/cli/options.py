@@ -30,7 +30,7 @@ def env_arguments(args: argparse.Namespace) -> dict[str, Any]:
     if args.layout is not None:
         if "layout" in arguments:
             raise ValueError("give --layout or --env-arg layout=..., not both")
-        arguments["layout"] = read_layout(args.layout)
+        arguments["layout"] = read_layout(args.layout, arguments.pop("symbols", None))
     return arguments
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -179,9 +180,11 @@ def _environments(
         _check_keys(table, _ENVIRONMENT_KEYS)
         if (count := earlier + _count_points(table, "grid")) > MAX_ENVIRONMENTS:
             raise ValueError(f"{count:,} environments are more than the limit of {MAX_ENVIRONMENTS}")
-        env_id, fixed = get(table, "id", str), flatten(get(table, "args", dict, {}))
+        env_id, arguments, drawn = get(table, "id", str), dict(get(table, "args", dict, {})), []
         if "layout" in table:
-            fixed.append(("layout", read_layout(path.parent / get(table, "layout", str))))
+            file = path.parent / get(table, "layout", str)
+            drawn.append(("layout", read_layout(file, arguments.pop("symbols", None))))
+        fixed = [*flatten(arguments), *drawn]
         budget, stop = get(top | table, "budget", dict), get(top | table, "stop", dict, {})
         _check_keys(budget, ("steps", "episodes"))
         _check_keys(stop, ("learnt", "states", "return_above"))
@@ -255,7 +258,9 @@ def _metrics(table: dict[str, Any], default: list[str]) -> list[Metric]:
 
 def _label(table: dict[str, Any], default: str) -> str:
     label = get(table, "label", str, default)
-    if not label.strip() or not label.isprintable() or len(label) > MAX_LABEL_LENGTH:
+    # Not isprintable(), which also refuses no-break spaces and the joiners of Persian and emoji.
+    has_controls = any(unicodedata.category(character) in ("Cc", "Zl", "Zp") for character in label)
+    if not label.strip() or has_controls or len(label) > MAX_LABEL_LENGTH:
         raise ValueError(f"a label must be one line of 1 to {MAX_LABEL_LENGTH} characters")
     return label
 

@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +13,10 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from gym_hardexplore.rendering.fonts import font_file
 from sb3_ext.experiments import folder as files
 from sb3_ext.experiments.intervals import BANDS, DEFAULT_BAND, Estimate, estimate
 from sb3_ext.experiments.metrics import CURVES, RunData
@@ -180,6 +183,10 @@ def _draw_panel(axes: Axes, curve: str, panel: dict[str, Line], agents: Sequence
 
 
 def _save(figure: Figure, path: Path, **options: Any) -> Path:
-    with files.replacing(path) as partial:
+    for text in figure.findobj(Text):
+        if (font := font_file(text.get_text())) != font_file(""):
+            text.get_fontproperties().set_file(font)
+    with files.replacing(path) as partial, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # font_file has said so, once
         figure.savefig(partial, dpi=120, **options)
     return path

@@ -3,7 +3,7 @@ import pytest
 from scipy.sparse.csgraph import shortest_path
 
 from gym_hardexplore.envs.maze import RandomMaze
-from gym_hardexplore.envs.maze_layout import BENCHMARK, read_layout
+from gym_hardexplore.envs.maze_layout import BENCHMARK, parse_layout, read_layout
 
 SMALL = "#####\n#S  #\n## G#\n#####\n"
 UP, RIGHT, DOWN, LEFT = range(4)
@@ -112,3 +112,53 @@ def test_a_faulty_file_is_named_with_its_row_and_column(data, message, tmp_path)
     (path := tmp_path / "mine.txt").write_bytes(data)
     with pytest.raises(ValueError, match=rf"mine\.txt: .*{message}"):
         read_layout(path)
+
+
+@pytest.mark.parametrize(
+    ("text", "symbols", "drawing"),
+    [
+        ("####\n#S.#\n#.G#\n####", None, "####\n#S #\n# G#\n####\n"),
+        ("%%%%\n%P.%\n%%%%", {"wall": "%", "start": "P", "goal": "."}, "####\n#SG#\n####\n"),
+        ("##B#\n#A #\n####", {"start": "A", "goal": "B"}, "##G#\n#S #\n####\n"),
+        ("SFF\nFHF\nHFG", {"floor": "F", "wall": "H"}, "S  \n # \n# G\n"),
+        ("1111\n1203\n1111", {"wall": 1, "floor": 0, "start": 2, "goal": 3}, "####\n#S G\n####\n"),
+        ("...\n.SG", None, "...\n.SG\n"),
+    ],
+)
+def test_mazes_as_people_draw_them(text, symbols, drawing, tmp_path):
+    (tmp_path / "maze.txt").write_text(text)
+    assert read_layout(tmp_path / "maze.txt", symbols) == drawing
+    np.testing.assert_array_equal(
+        RandomMaze(layout=text, symbols=symbols).reset()[0], RandomMaze(layout=drawing).reset()[0]
+    )
+
+
+def test_any_maze_of_dots_reads_back_from_its_drawing():
+    rng, count = np.random.default_rng(0), 0
+    for _ in range(300):
+        grid = rng.choice(list("#..."), rng.integers(2, 5, 2))
+        grid.flat[rng.choice(grid.size, 2, replace=False)] = "S", "G"
+        try:
+            maze = parse_layout("\n".join(map("".join, grid)))
+        except ValueError as error:
+            assert "cannot be reached" in str(error)
+            continue
+        again, count = parse_layout(maze.drawing()), count + 1
+        assert again.walls.tolist() == (grid == "#").tolist() and again.distances == maze.distances
+    assert count > 200
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"layout": "maze.txt"}, "read_layout"),
+        ({"layout": "S%G"}, "symbols"),
+        ({"layout": "SG", "symbols": {"wal": "%"}}, "did you mean 'wall'"),
+        ({"layout": "SG", "symbols": {"wall": "%", "floor": "%"}}, "both wall and floor"),
+        ({"layout": "SG", "symbols": "%"}, "must be a table"),
+        ({"symbols": {"wall": "%"}}, "needs a layout"),
+    ],
+)
+def test_a_drawing_that_cannot_be_read_points_to_the_remedy(arguments, cause):
+    with pytest.raises(ValueError, match=cause):
+        RandomMaze(**arguments)
