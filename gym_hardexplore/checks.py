@@ -49,6 +49,15 @@ def check_choice(kind: str, value: Any, choices: Collection[str]) -> str:
     raise ValueError(f"unknown {kind} {value!r}; {hint}")
 
 
+def without_numpy(value: Any) -> Any:
+    """``value`` with Python's numbers for NumPy's scalars, which torch would save but refuse to load."""
+    if type(value) is dict:
+        return {key: without_numpy(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(without_numpy, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
 def argument_names(target: Callable[..., Any]) -> list[str]:
     """The keyword arguments of ``target``, following a class's ``**kwargs`` up to its parents."""
     functions = [target]

@@ -4,13 +4,13 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_ext.memory import check_memory
 from sb3_ext.observations import KEY_OVERHEAD, ObservationCodec
 from sb3_ext.pair_groups import Pair, PairGroups
 
@@ -35,6 +35,13 @@ def _discount_tables(gamma: float, n_steps: int) -> tuple[np.ndarray, np.ndarray
     """A window's weights and its final discount, for each length from 0 to ``n_steps``."""
     powers = (gamma ** np.arange(n_steps + 1)).astype(np.float32)
     return np.tri(n_steps + 1, n_steps, -1, dtype=np.float32) * powers[:-1], powers
+
+
+def _read_only(arrays: Any) -> Any:
+    """A write to a copy would be lost without a word."""
+    for array in arrays.values() if isinstance(arrays, dict) else [arrays]:
+        array.flags.writeable = False
+    return arrays
 
 
 class TransitionBuffer(ReplayBuffer):
@@ -124,26 +131,22 @@ class TransitionBuffer(ReplayBuffer):
         self._groups: PairGroups | None = None  # built when first drawn from
 
     def check_fits(self, observation_bytes: int) -> None:
-        """Refuse a buffer that would outgrow the machine's memory if no observation ever repeated."""
+        """Refuse a buffer that would outgrow the memory if no observation ever repeated."""
         extras = self.n_members * ((self.mask_prob < 1) + 4 * (self.reward_noise > 0))
         extras += GROUP_OVERHEAD * (self.distinct_fraction > 0)
         transitions = self.buffer_size * self.n_envs
         needed = transitions * (observation_bytes + KEY_OVERHEAD + extras)
-        if needed > (memory := psutil.virtual_memory().total):
-            raise ValueError(
-                f"a replay buffer of {transitions:,} transitions needs {needed / 1e9:,.1f} GB, and this "
-                f"machine has {memory / 1e9:,.1f} GB; lower buffer_size"
-            )
+        check_memory(f"a replay buffer of {transitions:,} transitions", needed, "lower buffer_size")
 
     @property
     def observations(self) -> Any:  # type: ignore[override]
-        """A dense copy of the stored observations, shaped (size, n_envs, ...)."""
-        return self._decode(self.keys[: self.size()])
+        """A dense, read-only copy of the stored observations, shaped (size, n_envs, ...)."""
+        return _read_only(self._decode(self.keys[: self.size()]))
 
     @property
     def next_observations(self) -> Any:  # type: ignore[override]
-        """A dense copy of the stored next observations, shaped (size, n_envs, ...)."""
-        return self._decode(self.next_keys[: self.size()])
+        """A dense, read-only copy of the stored next observations, shaped (size, n_envs, ...)."""
+        return _read_only(self._decode(self.next_keys[: self.size()]))
 
     def add(
         self,
@@ -154,6 +157,9 @@ class TransitionBuffer(ReplayBuffer):
         done: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
+        keys, next_keys = self.codec.encode(obs, self.n_envs), self.codec.encode(next_obs, self.n_envs)
+        actions = np.asarray(action).reshape(self.n_envs, 1)
+        infos = [infos] if isinstance(infos, dict) else infos
         row, previous = self.pos, self.pos - 1
         if len(self._shared) > min(MAX_SHARED_KEYS, self.keys.size):
             self._shared.clear()
@@ -162,8 +168,7 @@ class TransitionBuffer(ReplayBuffer):
             for index in indices:
                 self._groups.drop_oldest(self._pair(index))
         share = self._shared.setdefault
-        pairs = zip(self.codec.encode(obs), self.codec.encode(next_obs), strict=True)
-        for env, (key, next_key) in enumerate(pairs):
+        for env, (key, next_key) in enumerate(zip(keys, next_keys, strict=True)):
             # Comparing keys also catches the silent reset after loading, or after set_env.
             follows = not self.dones[previous, env] and self.next_keys[previous, env] == key
             self.continues[previous, env] = follows
@@ -173,7 +178,7 @@ class TransitionBuffer(ReplayBuffer):
             self.hashes[indices[env]], self.hashes[indices[env] + self.keys.size] = hash(key), hash(next_key)
             if self.handle_timeout_termination:
                 self.timeouts[row, env] = infos[env].get("TimeLimit.truncated", False)
-        self.actions[row] = action.reshape(-1, 1)
+        self.actions[row] = actions
         self.rewards[row] = reward
         self.dones[row] = done
         if self.masks is not None:

@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from gym_hardexplore.checks import check_integer
 from gym_hardexplore.envs.phase_grid import PhaseGrid
 from gym_hardexplore.envs.swing_up import CartPoleSwingUp
+from sb3_ext.last_observations import keep_last_observations
 from sb3_ext.visit_map import NO_GEOMETRY, VisitMap, find_geometries
 
 _RAW_TERMINAL = "raw_terminal_observation"
@@ -98,6 +99,7 @@ class UniqueStateVisitCallback(BaseCallback):
 
     def _on_training_start(self) -> None:
         env = self.training_env
+        keep_last_observations(env)
         carrying_on = env is self._env and self.num_timesteps > 0
         self._env = env
         self._normaliser = self.model.get_vec_normalize_env()
@@ -146,6 +148,11 @@ class UniqueStateVisitCallback(BaseCallback):
             board.write({name: Image(self.heatmap(), "HWC")}, {name: ()}, self.num_timesteps)
 
     def _on_step(self) -> bool:
+        if "new_obs" not in self.locals:
+            raise ValueError(
+                f"UniqueStateVisitCallback cannot count for {type(self.model).__name__}, which does not "
+                "show callbacks its steps as Stable-Baselines3's own algorithms do"
+            )
         observations, dones = self.locals["new_obs"], self.locals["dones"]
         for index, info in enumerate(self.locals["infos"]):
             if dones[index]:

@@ -60,7 +60,8 @@ class InputScaler(nn.Module):
         units = widest
         if inputs.dim() == 2:
             # An entry that has not moved yet may move as far as the others later.
-            units = th.where(ranges > 0, ranges, widest).maximum(self.least_ranges.to(ranges.device))
+            least = self.least_ranges.to(ranges.device).minimum(4 * widest)  # all may be in tiny units
+            units = th.where(ranges > 0, ranges, widest).maximum(least)
         spread = ((inputs - self.centre) / units).square().mean().sqrt()
         # One rare flag among still inputs must not be blown up without limit.
         floor = 0.25 / self.centre.numel() ** 0.5
@@ -125,13 +126,17 @@ class LeakyReLU(nn.LeakyReLU):
 
 
 class SmallCNN(nn.Module):
-    """Two 3x3 convolutions of stride 2, flattened. It takes images of any size, even without channels."""
+    """Two 3x3 convolutions of stride 2, flattened. It takes images of any size, even without channels.
 
-    def __init__(self, shape: Sequence[int], channels: int = 16) -> None:
+    :param channels_last: None is whether the last axis is the shortest
+    """
+
+    def __init__(self, shape: Sequence[int], channels: int = 16, channels_last: bool | None = None) -> None:
         super().__init__()
         if len(shape) not in (2, 3):
             raise ValueError(f'a CNN needs images, got observations of shape {shape}; use "MlpPolicy"')
-        self.channels_last = len(shape) == 3 and shape[2] < shape[0] and shape[2] < shape[1]
+        is_shortest = len(shape) == 3 and shape[2] < min(shape[:2])
+        self.channels_last = is_shortest if channels_last is None else channels_last
         example = self._channels_first(th.zeros(1, *shape))
         self.layers = nn.Sequential(
             nn.Conv2d(example.shape[1], channels, 3, stride=2, padding=1),

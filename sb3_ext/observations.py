@@ -1,13 +1,14 @@
 """Observations as keys: short, exact byte strings that can be shared, compared and looked up."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import check_for_nested_spaces, is_image_space, preprocess_obs
+from stable_baselines3.common.preprocessing import is_image_space, preprocess_obs
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecNormalize
 
@@ -21,18 +22,33 @@ KEY_OVERHEAD = 120
 # A stack is held frame by frame if its frames are this large. Repeats are looked for among so many.
 MIN_FRAME_BYTES = 2048
 MAX_SHARED_FRAMES = 4096
+_FLATTENED = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.Dict, spaces.Tuple)
 
 
 def check_observation_space(space: spaces.Space) -> None:
-    """Refuse observations that are neither an array nor a flat dictionary of arrays."""
-    check_for_nested_spaces(space)
-    for name, part in space.items() if isinstance(space, spaces.Dict) else [(None, space)]:
-        if not isinstance(part, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+    """Refuse observations that Stable-Baselines3 cannot turn into a network's inputs."""
+    parts = space.items() if isinstance(space, spaces.Dict) else [(None, space)]
+    if not parts:
+        raise ValueError("the observation is an empty Dict")
+    for name, part in parts:
+        if fault := _fault_of(part):
             where = "the observation" if name is None else f"the observation's {name!r}"
-            remedy = "FlattenObservation" if name is None else "FilterObservation"
-            raise ValueError(
-                f"{where} is a {type(part).__name__}, not an array; try gymnasium.wrappers.{remedy}"
-            )
+            is_lost = name is not None and not isinstance(part, _FLATTENED)
+            remedy = "FilterObservation" if is_lost else "FlattenObservation"
+            raise ValueError(f"{where} is {fault}; try gymnasium.wrappers.{remedy}")
+
+
+def _fault_of(space: spaces.Space) -> str:
+    kind = type(space).__name__
+    if not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        return f"a {kind}, not an array"
+    if np.any(getattr(space, "start", 0)):
+        return f"a {kind} that is not numbered from 0"
+    if isinstance(space, spaces.MultiDiscrete) and len(space.shape) != 1:
+        return f"a {kind} with {len(space.shape)} axes, not one"
+    if isinstance(space, spaces.Box) and not (space.shape and all(space.shape)):
+        return f"a {kind} of shape {space.shape}"
+    return ""
 
 
 class StackKey(bytes):
@@ -65,6 +81,7 @@ class ObservationCodec:
         self._names: list[Any] = list(parts)
         fields = [("", part.dtype, part.shape) for part in parts.values()]
         self._types = [part.dtype for part in parts.values()]
+        self._sizes = [math.prod(part.shape or ()) for part in parts.values()]
         self._padding = bytes(-np.dtype(fields).itemsize % WORD.itemsize)
         self._record = np.dtype([*fields, ("", np.uint8, (len(self._padding),))])
         self.dense_bytes = self._record.itemsize
@@ -73,14 +90,17 @@ class ObservationCodec:
         self._frame_bytes = (self.dense_bytes - len(self._padding)) // shape[0] if is_stack else 0
         self._frames: dict[bytes, tuple[bytes, bytes]] = {}
 
-    def encode(self, observations: Any) -> list[bytes]:
-        """One key for each row of a batch, given as an array or a dictionary of arrays."""
-        if not isinstance(observations, dict):
-            rows = np.asarray(observations, self._types[0])
+    def encode(self, observations: Any, count: int = -1) -> list[bytes]:
+        """One key for each row of a batch, given as an array or a dictionary of arrays.
+
+        :param count: how many rows there must be. A batch of one may lack its first axis
+        """
+        if not self.is_dict:
+            rows = np.asarray(observations, self._types[0]).reshape(count, self._sizes[0])
             return [self._shorten(row.tobytes() + self._padding) for row in rows]
         parts = [
-            np.asarray(observations[name], dtype)
-            for name, dtype in zip(self._names, self._types, strict=True)
+            np.asarray(observations[name], dtype).reshape(count, size)
+            for name, dtype, size in zip(self._names, self._types, self._sizes, strict=True)
         ]
         return [
             self._shorten(b"".join(part.tobytes() for part in row) + self._padding)
@@ -95,7 +115,8 @@ class ObservationCodec:
         if not (self.is_dict or self._padding):  # the same, sooner
             return np.frombuffer(data, self._types[0]).reshape(len(keys), *self.space.shape or ())
         records = np.frombuffer(data, self._record)
-        parts = {name: np.ascontiguousarray(records[f"f{i}"]) for i, name in enumerate(self._names)}
+        # Always copied: a field of a single record counts as contiguous, whatever its strides.
+        parts = {name: records[f"f{i}"].copy() for i, name in enumerate(self._names)}
         return parts.get(None, parts)
 
     def _shorten(self, dense: bytes) -> bytes:

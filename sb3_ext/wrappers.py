@@ -19,7 +19,7 @@ from stable_baselines3.common.vec_env import (
     VecNormalize,
     is_vecenv_wrapped,
 )
-from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from gym_hardexplore.checks import (
     check_arguments,
@@ -28,10 +28,13 @@ from gym_hardexplore.checks import (
     check_integer,
     check_number,
     check_positive,
+    without_numpy,
 )
 from sb3_ext.bonuses.base import Bonus, checked_values, default_arguments
 from sb3_ext.bonuses.count import CountBonus
 from sb3_ext.bonuses.rnd import RND
+from sb3_ext.images import has_channels_last
+from sb3_ext.last_observations import keep_last_observations
 from sb3_ext.observations import ObservationBatch, ObservationCodec, check_observation_space
 
 FORMAT_VERSION = 1
@@ -74,16 +77,21 @@ class IntrinsicRewardWrapper(VecEnvWrapper):
         device: th.device | str = "cpu",
     ) -> None:
         _check_venv(venv)
-        # Without a monitor beneath the bonus, evaluate_policy would sum the rewards that include it.
+        super().__init__(venv)
+        keep_last_observations(venv)
+        # Without a monitor beneath the bonus, evaluate_policy would sum the rewards that include it. It
+        # stays out of the chain of wrappers, which EvalCallback needs to be alike in both environments.
         monitored = is_vecenv_wrapped(venv, VecMonitor) or venv.env_is_wrapped(Monitor)[0]
-        super().__init__(venv if monitored else VecMonitor(venv))
+        self._monitored = venv if monitored else VecMonitor(venv)
         self.coef = check_number("coef", coef, 0)
         self.training = check_flag("training", training)
         self.learning_starts = check_integer("learning_starts", learning_starts, 0)
         self.max_bonus = check_positive("max_bonus", max_bonus)
         self.device = get_device(device)
         self.bonus_type = bonus
-        self.bonus_kwargs = _bonus_arguments(bonus, dict(bonus_kwargs or {}), self.observation_space)
+        self.bonus_kwargs = _bonus_arguments(
+            bonus, without_numpy(dict(bonus_kwargs or {})), self.observation_space
+        )
         self.bonus = self._make_bonus()
         self.warmed_up = False
         self._warm_up: list[_Step] = []
@@ -100,7 +108,7 @@ class IntrinsicRewardWrapper(VecEnvWrapper):
         return self.venv.seed(seed)
 
     def reset(self) -> VecEnvObs:
-        observations = self.venv.reset()
+        observations = self._monitored.reset()
         self._keys = self._codec.encode(observations)
         return observations
 
@@ -111,7 +119,7 @@ class IntrinsicRewardWrapper(VecEnvWrapper):
         self.venv.step_async(actions)
 
     def step_wait(self) -> VecEnvStepReturn:
-        observations, rewards, dones, infos = self.venv.step_wait()
+        observations, rewards, dones, infos = self._monitored.step_wait()
         before, self._keys = self._keys, self._codec.encode(observations)
         intrinsic = np.zeros(self.num_envs, np.float32)
         if self.training:
@@ -125,6 +133,12 @@ class IntrinsicRewardWrapper(VecEnvWrapper):
         for info, reward, extra in zip(infos, rewards.tolist(), intrinsic.tolist(), strict=True):
             info.update(extrinsic_reward=reward, intrinsic_reward=extra)
         return observations, rewards + intrinsic, dones, infos
+
+    def env_is_wrapped(self, wrapper_class: Any, indices: VecEnvIndices = None) -> list[bool]:
+        """``Monitor`` counts as there, since an episode's last ``info`` always holds its return."""
+        return [
+            found or wrapper_class is Monitor for found in self.venv.env_is_wrapped(wrapper_class, indices)
+        ]
 
     def bonus_values(self, observations: VecEnvObs) -> np.ndarray:
         """b for a batch of observations, before ``coef`` and the cap: (batch, 1), or (batch, actions)."""
@@ -161,7 +175,10 @@ class IntrinsicRewardWrapper(VecEnvWrapper):
                 f"{FORMAT_VERSION}; upgrade gym-hardexplore"
             )
         check_for_correct_spaces(venv, data["observation_space"], data["action_space"])
-        wrapper = cls(venv, **data["settings"] | overrides)
+        settings = data["settings"]
+        if settings["bonus"] == "rnd":
+            settings["bonus_kwargs"].setdefault("channels_last", None)  # as its layers were built
+        wrapper = cls(venv, **settings | overrides)
         state: Any = params["bonus"]
         wrapper.bonus.load_state_dict(state)
         wrapper.warmed_up = data["warmed_up"]
@@ -237,4 +254,7 @@ def _bonus_arguments(bonus: Any, given: dict[str, Any], space: spaces.Space) -> 
     kind = BONUSES[check_choice("bonus", bonus, BONUSES)]
     check_arguments("bonus_kwargs", given, kind)
     suited = {"convolutional": is_image_space(space)} if kind is RND else {"state_only": True}
-    return default_arguments(kind) | suited | given
+    arguments = default_arguments(kind) | suited | given
+    if arguments.get("convolutional") and "channels_last" not in given:
+        arguments["channels_last"] = has_channels_last(space, "bonus_kwargs")
+    return arguments

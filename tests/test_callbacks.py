@@ -141,3 +141,11 @@ def test_a_state_id_may_be_any_hashable():
             return super()._observe()[0], {"state_id": ("room", self.state % 2)}
 
     assert set(walk(Named(), 6)[1].counts) == {("room", 0), ("room", 1)}
+
+
+def test_an_algorithm_that_hides_its_steps_is_refused():
+    """sb3-contrib's ARS gives callbacks the variables of evaluate_policy."""
+    _, callback = A2C("MlpPolicy", "CartPole-v1")._setup_learn(1, UniqueStateVisitCallback())
+    callback.on_training_start({"new_observations": None}, {})
+    with pytest.raises(ValueError, match="cannot count for A2C"):
+        callback.on_step()

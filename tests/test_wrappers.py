@@ -275,3 +275,12 @@ def test_the_pages_snippets_run(tmp_path, monkeypatch):
     for snippet in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(re.sub(r"learn\([\d_]+", "learn(1", snippet), names)
     assert names["env"].warmed_up and names["model"].num_timesteps == 4000
+
+
+def test_evaluating_beside_a_training_env_that_has_no_monitor():
+    bare = DummyVecEnv([lambda: gym.make("CartPole-v1", max_episode_steps=5)])
+    monitored = make_vec_env("CartPole-v1", env_kwargs={"max_episode_steps": 5})
+    env, other = (VecNormalize(IntrinsicRewardWrapper(each, learning_starts=0)) for each in (bare, monitored))
+    evaluation = EvalCallback(other, eval_freq=10, n_eval_episodes=1, verbose=0)
+    model = A2C("MlpPolicy", env, seed=0).learn(10, evaluation)
+    assert evaluation.last_mean_reward == evaluate_policy(model, env, 1)[0] == 5

@@ -25,6 +25,7 @@ class Board(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
         super().__init__(env)
         rows, columns, channels = env.observation_space.shape or ()
         self.observation_space = gym.spaces.Box(0, 1, (channels, rows, columns), np.uint8)
+        vars(self.observation_space)["channels_first"] = True  # Seaquest's three axes are equally long
         self.metadata = env.metadata | {"render_fps": 15}
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:

@@ -17,11 +17,11 @@ from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.save_util import load_from_pkl
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
-from stable_baselines3.common.utils import LinearSchedule
 from threadpoolctl import ThreadpoolController
 
-from gym_hardexplore.checks import argument_names, check_choice, check_number
-from sb3_ext.agents.learners import make_learner
+from gym_hardexplore.checks import argument_names, check_choice, check_number, without_numpy
+from sb3_ext.agents.extractors import extractor_defaults
+from sb3_ext.agents.learners import Learner, make_learner
 from sb3_ext.agents.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_ext.agents.registry import merged
 from sb3_ext.agents.validation import check_settings, check_spaces
@@ -141,9 +141,11 @@ class BaseDQN(DQN):
         self.recent_fraction, self.recent_steps = recent_fraction, recent_steps
         self.distinct_fraction, self.input_scale = distinct_fraction, input_scale
         self.format_version, self.family = FORMAT_VERSION, self.FAMILY
-        self.policy_defaults = self._policy_defaults()  # saved, so that a file outlives a change of defaults
+        for name in vars(self).keys() & argument_names(type(self)):
+            setattr(self, name, without_numpy(getattr(self, name)))
+        # Saved, so that a file outlives a change of defaults.
+        self.policy_defaults = self._policy_defaults() | self._extractor_defaults()
         self.steps_seen = 0  # unlike num_timesteps, no call to learn() resets it
-        self.first_budget = 0
         self.warmed_up = False
         self._picks_device = device == "auto"
         if _init_setup_model:
@@ -248,13 +250,21 @@ class BaseDQN(DQN):
             self.policy.to(device)
         self._create_aliases()
         self.replay_buffer.rng = self._rng
-        self.learner = make_learner(self.policy, self.q_net, self.q_net_target, self.policy.optimizer)
-        self.exploration_schedule = LinearSchedule(
-            self.exploration_initial_eps, self.exploration_final_eps, self.exploration_fraction
-        )
-        if not self.steps_seen:
-            anneals = self.exploration_fraction > 0
-            self.exploration_rate = self.exploration_initial_eps if anneals else self.exploration_final_eps
+        self._make_learners()
+
+    def _make_learners(self) -> None:
+        """Each update's learner, made afresh if a user has changed a network or an optimiser."""
+        policy, present = self.policy, getattr(self, "learner", None)
+        self.learner: Learner = make_learner(policy, self.q_net, self.q_net_target, policy.optimizer, present)
+
+    def _extractor_defaults(self) -> dict[str, Any]:
+        policy: Any = self.policy_class
+        if self.env is None or not hasattr(policy, "default_extractor"):
+            return {}
+        space, given = self.observation_space, self.policy_kwargs
+        kind = given.get("features_extractor_class", policy.default_extractor(space))
+        defaults = extractor_defaults(kind, space, given)
+        return {"features_extractor_kwargs": defaults} if defaults else {}
 
     def _policy_defaults(self) -> dict[str, Any]:
         """The ``policy_kwargs`` in which an agent differs from SB3, unless the user gives others."""

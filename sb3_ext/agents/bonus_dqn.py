@@ -3,14 +3,16 @@
 from typing import Any, Self
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import maybe_make_env
+from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.type_aliases import GymEnv
 from torch import nn
 
 from gym_hardexplore.checks import check_arguments, check_choice, check_flag, check_number
-from sb3_ext.agents.extractors import has_large_images
+from sb3_ext.agents.extractors import SmallImageExtractor, has_large_images
 from sb3_ext.agents.loops import EpisodeCounts
 from sb3_ext.agents.policies import MlpPolicy
 from sb3_ext.agents.two_values import TwoValueCore
@@ -45,9 +47,9 @@ TWO_VALUE_DEFAULTS = {
     "input_scale": 1.0,
 }
 NOVELTY_DEFAULTS = {"distinct_fraction": 0.5}
-# Larger observations cost more to learn from, so they get fewer updates.
+# Larger observations cost more to learn from, so they get fewer updates, and are easier to overfit to.
 MAX_SHORT_OBSERVATION = 256
-LONG_OBSERVATION_DEFAULTS = {"train_freq": 2}
+LONG_OBSERVATION_DEFAULTS = {"train_freq": 2, "input_decay": 0.2}
 LARGE_IMAGE_DEFAULTS = {"batch_size": 32, "train_freq": 4, "learning_rate": 2.5e-4}
 
 # The bonus catches up on the warm-up's transitions this many at a time.
@@ -121,6 +123,20 @@ class BonusDQN(TwoValueCore):
             raise ValueError("load() cannot change two_values: the networks differ")
         return super().load(*args, **kwargs)
 
+    def get_parameters(self) -> dict[str, dict]:
+        scale = th.tensor(self.optimism_scale, dtype=th.float64)
+        return super().get_parameters() | ({} if self.two_values else {"optimism": {"scale": scale}})
+
+    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
+        if isinstance(load_path_or_dict, dict):
+            parameters, scale = dict(load_path_or_dict), self.optimism_scale
+        else:
+            data, parameters, _ = load_from_zip_file(load_path_or_dict, device=device)
+            scale = (data or {}).get("optimism_scale", 1.0)
+        own: Any = parameters.pop("optimism", {"scale": scale})
+        super().set_parameters(parameters, exact_match, device)
+        self.optimism_scale = float(own["scale"])
+
     def bonus_values(self, observation: Any) -> np.ndarray:
         """b for one observation or a batch, as ``predict`` takes them: (..., actions), or (..., 1).
 
@@ -165,6 +181,8 @@ class BonusDQN(TwoValueCore):
                 defaults |= TWO_VALUE_APPROX_RND
             if kind is RND and isinstance(self.observation_space, spaces.Box):
                 defaults["convolutional"] = any(isinstance(layer, nn.Conv2d) for layer in network.modules())
+                if isinstance(extractor, SmallImageExtractor):
+                    defaults["channels_last"] = extractor.cnn.channels_last
             self.bonus_kwargs = defaults | self.bonus_kwargs
         example = self._batch([bytes(self.replay_buffer.codec.dense_bytes)]).unnormalised().inputs
         bonus = kind.for_agent(

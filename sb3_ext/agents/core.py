@@ -12,24 +12,30 @@ from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.type_aliases import RolloutReturn
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.agents.base import READING_SETTINGS, BaseDQN
+from sb3_ext.agents.base import READING_SETTINGS
+from sb3_ext.agents.epsilon import EpsilonDQN
 from sb3_ext.agents.learners import Learner
 from sb3_ext.agents.targets import Backup, Steps
-from sb3_ext.agents.validation import check_normaliser
+from sb3_ext.agents.validation import check_changes, check_normaliser
 from sb3_ext.buffers import Windows
 from sb3_ext.compiled.sampling import merge
+from sb3_ext.last_observations import keep_last_observations
 from sb3_ext.observations import HashedBatch, ObservationBatch, stored_size
 
 # Scalers are fitted on at most this many observations of the warm-up.
 MAX_WARM_UP_SAMPLE = 1000
 LOGGED_STEPS = 64
+# Updates between two looks for what a callback may have changed, such as a new layer or hook.
+LOOK_INTERVAL = 500
 
 
-class DQNCore(BaseDQN):
+class DQNCore(EpsilonDQN):
     """DQN over Q-values of shape (batch, members, actions). ``BaseDQN`` lists its settings.
 
     An agent changes it through the small hooks at the end of this class, and adds no training loop.
     """
+
+    _next_look = 0
 
     def q_values(self, observation: Any) -> np.ndarray:
         """Q, the members' mean, for one observation or a batch as ``predict`` takes them: (..., actions)."""
@@ -38,6 +44,9 @@ class DQNCore(BaseDQN):
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         if not self.warmed_up:
             self._end_warm_up()
+        if self._n_updates >= self._next_look or self.policy.optimizer is not self.learner.optimizer:
+            self._next_look = self._n_updates + LOOK_INTERVAL
+            self._follow_changes()
         self.policy.set_training_mode(True)
         self._update_learning_rate([learner.optimizer for learner in self._learners()])
         for name in READING_SETTINGS:  # a user may have changed them on the model
@@ -46,6 +55,9 @@ class DQNCore(BaseDQN):
         self._n_updates += gradient_steps
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         self._record_loss("train/loss", sum(losses) / max(gradient_steps, 1))
+
+    def _follow_changes(self) -> None:
+        self._make_learners()
 
     def _record_loss(self, name: str, loss: float) -> None:
         if not math.isfinite(loss):
@@ -138,8 +150,10 @@ class DQNCore(BaseDQN):
     ) -> tuple[int, BaseCallback]:
         check_normaliser(self._vec_normalize_env, self.get_env())
         resets_envs = reset_num_timesteps or self._last_obs is None
-        self.first_budget = self.first_budget or total_timesteps
+        check_changes(self)
         setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args)
+        keep_last_observations(self.env)  # type: ignore[arg-type]
+        self._next_look = 0
         self._check_finite("observation", self._last_obs)
         self.replay_buffer.check_fits(max(map(stored_size, self._current_keys())))
         for learner in self._learners():
@@ -152,9 +166,7 @@ class DQNCore(BaseDQN):
         self._n_calls += 1
         if self._n_calls % max(self.target_update_interval // self.n_envs, 1) == 0:
             self.learner.update_target(self.tau)
-        # Against the first budget and all steps ever taken, so that continuing never raises epsilon.
-        self.exploration_rate = self.exploration_schedule(1 - self.steps_seen / self.first_budget)
-        self.logger.record("rollout/exploration_rate", self.exploration_rate)
+        self._lower_epsilon()
 
     def _end_warm_up(self) -> None:
         buffer = self.replay_buffer

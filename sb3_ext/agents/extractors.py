@@ -8,6 +8,7 @@ from stable_baselines3.common.preprocessing import get_flattened_obs_dim, is_ima
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureCNN
 from torch import nn
 
+from sb3_ext.images import has_channels_last
 from sb3_ext.networks import SmallCNN
 
 NATURE_CNN_MIN_PIXELS = 36
@@ -29,12 +30,17 @@ class SmallImageExtractor(BaseFeaturesExtractor):
     """``SmallCNN``, for images that are small or not uint8.
 
     :param features_dim: if given, a linear layer of this width follows, as in ``NatureCNN``
+    :param channels_last: an agent works it out from the space, or asks for it
     """
 
     def __init__(
-        self, observation_space: spaces.Space, channels: int = 16, features_dim: int | None = None
+        self,
+        observation_space: spaces.Space,
+        channels: int = 16,
+        features_dim: int | None = None,
+        channels_last: bool | None = None,
     ) -> None:
-        cnn = SmallCNN(observation_space.shape or (), channels)
+        cnn = SmallCNN(observation_space.shape or (), channels, channels_last)
         super().__init__(observation_space, features_dim or cnn.out_features)
         if features_dim:
             cnn.layers.extend([nn.Linear(cnn.out_features, features_dim), nn.ReLU()])
@@ -73,19 +79,31 @@ class StridedExtractor(BaseFeaturesExtractor):
 
 
 class DictExtractor(BaseFeaturesExtractor):
-    """Stable-Baselines3's ``CombinedExtractor``, but uint8 images of any size find a CNN that fits."""
+    """Stable-Baselines3's ``CombinedExtractor``, but uint8 images of any size find a CNN that fits.
+
+    :param channels_last: for each small image, by its name. An agent works it out, or asks for it
+    """
 
     def __init__(
-        self, observation_space: spaces.Dict, cnn_output_dim: int = 256, normalized_image: bool = False
+        self,
+        observation_space: spaces.Dict,
+        cnn_output_dim: int = 256,
+        normalized_image: bool = False,
+        channels_last: dict[str, bool] | bool | None = None,
     ) -> None:
         parts: list[nn.Module] = []
         size = 0
-        for space in observation_space.values():
+        for name, space in observation_space.items():
             if not is_image_space(space, normalized_image=normalized_image):
                 parts.append(nn.Flatten())
                 size += get_flattened_obs_dim(space)
                 continue
-            cnn = NatureCNN(space, cnn_output_dim) if suits_nature_cnn(space) else SmallImageExtractor(space)
+            cnn: BaseFeaturesExtractor
+            if suits_nature_cnn(space):
+                cnn = NatureCNN(space, cnn_output_dim)
+            else:
+                is_last = channels_last.get(name) if isinstance(channels_last, dict) else channels_last
+                cnn = SmallImageExtractor(space, channels_last=is_last)
             parts.append(cnn)
             size += cnn.features_dim
         super().__init__(observation_space, size)
@@ -96,3 +114,21 @@ class DictExtractor(BaseFeaturesExtractor):
         return th.cat(
             [part(observations[name]) for name, part in zip(self.names, self.parts, strict=True)], 1
         )
+
+
+def extractor_defaults(kind: type, space: Any, policy_kwargs: dict[str, Any]) -> dict[str, Any]:
+    """What an extractor of this kind must be told of the images in ``space``, unless the user has told it."""
+    given, owner = policy_kwargs.get("features_extractor_kwargs") or {}, "features_extractor_kwargs"
+    defaults: dict[str, Any] = {}
+    if kind is DictExtractor and not policy_kwargs.get("normalize_images", True):
+        defaults["normalized_image"] = True  # as Stable-Baselines3 tells its own
+    if "channels_last" in given:
+        return defaults
+    if kind is SmallImageExtractor:
+        defaults["channels_last"] = has_channels_last(space, owner)
+    elif kind is DictExtractor:
+        normalized = (defaults | given).get("normalized_image", False)
+        images = {name: part for name, part in space.items() if is_image_space(part, False, normalized)}
+        if small := {name: part for name, part in images.items() if not suits_nature_cnn(part)}:
+            defaults["channels_last"] = {name: has_channels_last(part, owner) for name, part in small.items()}
+    return defaults

@@ -15,6 +15,7 @@ from torch import nn
 
 from gym_hardexplore.checks import check_flag, check_integer
 from sb3_ext.agents.extractors import DictExtractor, SmallImageExtractor, StridedExtractor, suits_nature_cnn
+from sb3_ext.memory import check_memory
 from sb3_ext.networks import (
     DictScaler,
     FanOutLinear,
@@ -36,6 +37,7 @@ class EnsembleQNetwork(QNetwork):
 
     :param layer_norm: normalise before each activation, with no affine part
     :param two_values: as one of two values, it starts at zero, and its first layer is an ``InputLinear``
+    :param copies: of each parameter, that training will hold in all. It refuses to outgrow the memory
     """
 
     action_space: spaces.Discrete
@@ -51,6 +53,7 @@ class EnsembleQNetwork(QNetwork):
         n_members: int,
         layer_norm: bool = False,
         two_values: bool = False,
+        copies: int = 1,
     ) -> None:
         extractor: Any = make_extractor()
         BasePolicy.__init__(
@@ -62,13 +65,17 @@ class EnsembleQNetwork(QNetwork):
         )
         self.net_arch, self.activation_fn, self.n_members = net_arch, activation_fn, n_members
         self.features_dim = extractor.features_dim
+        sizes = list(pairwise([self.features_dim, *net_arch, int(action_space.n)]))
+        count = n_members * sum([*(p.numel() for p in extractor.parameters()), *(a * b for a, b in sizes)])
+        remedy = "use smaller observations, a narrower net_arch or fewer members"
+        check_memory(f"training a network of {count:,} parameters", 4 * count * copies, remedy)
         # Members share no weights, so an extractor that has any is repeated for each.
         is_stacked = n_members > 1 and any(True for _ in extractor.parameters())
         if is_stacked:
             extractor = StackedModule([extractor, *(make_extractor() for _ in range(n_members - 1))])
         self.features_extractor = extractor
         layers: list[nn.Module] = []
-        for n_in, n_out in pairwise([self.features_dim, *net_arch, int(action_space.n)]):
+        for n_in, n_out in sizes:
             stacked = StackedLinear if layers or is_stacked else FanOutLinear
             single = InputLinear if two_values and not layers else nn.Linear
             if layers:
@@ -81,6 +88,7 @@ class EnsembleQNetwork(QNetwork):
         self.scaler: Any = nn.Identity()
         self.prior: EnsembleQNetwork | None = None
         self.prior_scale = 0.0
+        self._as_built = self._describe()
 
     def forward(self, obs: PyTorchObs) -> th.Tensor:
         """The members' mean, shaped (batch, actions)."""
@@ -104,9 +112,23 @@ class EnsembleQNetwork(QNetwork):
         for parameter in self.q_net[-1].parameters():
             parameter.mul_(factor)
 
+    @th.no_grad()
+    def scale_inputs(self, factor: float) -> None:
+        """Multiply the first linear layer's weight by ``factor``, unless it is frozen."""
+        weight = next(self.q_net.parameters())
+        if weight.requires_grad:
+            weight.mul_(factor)
+
     def trained_parameters(self) -> list[nn.Parameter]:
         """The parameters of f, without the prior's."""
         return [*self.features_extractor.parameters(), *self.q_net.parameters()]
+
+    def is_as_built(self) -> bool:
+        """Whether no layer has been added, or replaced by one of another kind or size."""
+        return self._describe() == getattr(self, "_as_built", None)
+
+    def _describe(self) -> str:
+        return f"{self.features_extractor}{self.q_net}{[p.shape for p in self.q_net.parameters()]}"
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         raise NotImplementedError("save the policy or the model: a Q-network cannot be saved alone")
@@ -158,7 +180,8 @@ class MlpPolicy(DQNPolicy):
 
     def make_q_net(self) -> EnsembleQNetwork:
         own = {"n_members": self.n_members, "layer_norm": self.layer_norm, "two_values": self.two_values}
-        settings: Any = self.net_args | own
+        # Weights, target, gradient and Adam's two moments; a prior; Q_novel's four and its bonus's.
+        settings: Any = self.net_args | own | {"copies": 5 + bool(self.prior_scale) + 8 * self.novelty}
         return EnsembleQNetwork(make_extractor=self.make_features_extractor, **settings)
 
     def make_feature_net(self) -> EnsembleQNetwork:

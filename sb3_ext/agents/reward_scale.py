@@ -43,6 +43,12 @@ class RewardScale(nn.Module):
             extremes[:] = min([reward, *extremes]), max([reward, *extremes])
             self._gamma = math.nan
 
+    def note_all(self, rewards: np.ndarray, ended: np.ndarray) -> None:
+        for is_ending in (False, True):
+            if len(own := rewards[ended == is_ending]):
+                self.note(own.min().item(), is_ending)
+                self.note(own.max().item(), is_ending)
+
     def settle(self, gamma: float) -> float:
         """Take in what was noted. Returns the factor by which values must change to keep their meaning."""
         if gamma == self._gamma:

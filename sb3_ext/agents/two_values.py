@@ -18,6 +18,9 @@ from sb3_ext.agents.validation import check_two_values
 from sb3_ext.compiled.sampling import draw_runs
 from sb3_ext.observations import ObservationBatch
 
+# Shrinking touches every weight, so it waits until this much is due.
+LEAST_DECAY = 0.005
+
 
 class TwoValueCore(DQNCore):
     """The core with ``two_values``: Q_task learns the reward alone, and Q_novel learns novelty alone.
@@ -33,11 +36,13 @@ class TwoValueCore(DQNCore):
     :param carry_on: Q_novel bootstraps over an ending into the next episode, so it has no cause to avoid one
     :param novelty_gamma: Q_novel's discount
     :param novelty_trace: how far its target at a step follows the next one's, along a run
+    :param novelty_advantage: as ``advantage_coef``, which is then Q_task's alone
     :param revisit_cost: the share of a positive Q_task that a revisit loses, unless the task is slippery
     :param loop_cost: the same, for a step from an observation to which its episode later came back
     :param trace: as ``novelty_trace``, for Q_task
     :param cut_trace: the same, where the next action was not greedy and did worse
     :param best_fraction: share of Q_task's replay drawn from the 20 best episodes
+    :param input_decay: weight decay, as AdamW's, of Q_task's first linear layer
     :param centre_rewards: take the warm-up's median off every reward, which keeps the best policy
     :param clip_values: keep Q_task's V(s') within what the rewards seen allow
     """
@@ -55,11 +60,13 @@ class TwoValueCore(DQNCore):
         carry_on: bool = True,
         novelty_gamma: float = 0.98,
         novelty_trace: float = 1.0,
+        novelty_advantage: float = 0.75,
         revisit_cost: float = 0.1,
         loop_cost: float = 0.2,
         trace: float = 0.8,
         cut_trace: float = 0.24,
         best_fraction: float = 0.25,
+        input_decay: float = 0.0,
         centre_rewards: bool = True,
         clip_values: bool = True,
         **kwargs: Any,
@@ -67,7 +74,8 @@ class TwoValueCore(DQNCore):
         self.two_values, self.betas, self.exploit_share = two_values, betas, exploit_share
         self.revisit_penalty, self.first_visits_only = revisit_penalty, first_visits_only
         self.carry_on, self.novelty_gamma, self.revisit_cost = carry_on, novelty_gamma, revisit_cost
-        self.novelty_trace = novelty_trace
+        self.novelty_trace, self.novelty_advantage = novelty_trace, novelty_advantage
+        self.input_decay, self._decay_due = input_decay, 0.0
         self.trace, self.cut_trace, self.best_fraction = trace, cut_trace, best_fraction
         self.loop_cost, self.centre_rewards, self.clip_values = loop_cost, centre_rewards, clip_values
         super().__init__(policy, env, **kwargs)
@@ -95,7 +103,17 @@ class TwoValueCore(DQNCore):
         self._catch_up()
         if self.has_novelty:
             self._record_loss("train/novelty_loss", self._update_novelty(batch_size))
-        return self._update_task(batch_size) if self.reward_scale.unit else 0.0
+        if not self.reward_scale.unit:
+            return 0.0
+        self._decay_inputs()
+        return self._update_task(batch_size)
+
+    def _decay_inputs(self) -> None:
+        """Forget what is no longer borne out: a long observation has many entries to overfit to."""
+        self._decay_due += self.input_decay * self.policy.optimizer.param_groups[0]["lr"]
+        if self._decay_due >= LEAST_DECAY:
+            self.q_net.scale_inputs(math.exp(-self._decay_due))
+            self._decay_due = 0.0
 
     def _update_task(self, batch_size: int) -> float:
         buffer, episodes, scale = self.replay_buffer, self._episodes, self.reward_scale
@@ -149,7 +167,7 @@ class TwoValueCore(DQNCore):
         steps = Steps(
             rows, next_rows, buffer.actions.take(indices), rewards[:, None], discounts, follows, optimism
         )
-        backup = Backup(False, self.advantage_coef, self.loss == "huber", False, self.novelty_trace)
+        backup = Backup(False, self.novelty_advantage, self.loss == "huber", False, self.novelty_trace)
         return self.novelty_learner.update(observations, steps, backup, self.max_grad_norm)
 
     def _draw_runs(
@@ -242,9 +260,20 @@ class TwoValueCore(DQNCore):
         if self.two_values:
             self.reward_scale, self._episodes = RewardScale(), Episodes(self.replay_buffer)
         if self.has_novelty:
-            policy = self.policy
-            self.novelty_learner = make_learner(policy, policy.novelty_net, None, policy.novelty_optimizer)
             self.ladder = Ladder(len(self.betas), self.n_envs)
+
+    def _make_learners(self) -> None:
+        super()._make_learners()
+        if self.has_novelty:
+            policy, present = self.policy, getattr(self, "novelty_learner", None)
+            parts = policy.novelty_net, None, policy.novelty_optimizer
+            self.novelty_learner: Learner = make_learner(policy, *parts, present)
+
+    def _follow_changes(self) -> None:
+        super()._follow_changes()
+        if self.two_values:  # rewards may have been rewritten in the buffer
+            buffer, stored = self.replay_buffer, slice(self.replay_buffer.size())
+            self.reward_scale.note_all(buffer.rewards[stored], buffer.dones[stored] > buffer.timeouts[stored])
 
     def _check_settings(self) -> None:
         super()._check_settings()

@@ -1,12 +1,14 @@
 """The checks of a deep agent's environment and settings, made before anything is built."""
 
 import math
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
 from gymnasium import spaces
+from stable_baselines3 import DQN
 from stable_baselines3.common.preprocessing import get_obs_shape
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import VecNormalize, VecTransposeImage
 
 from gym_hardexplore.checks import (
     check_arguments,
@@ -16,7 +18,8 @@ from gym_hardexplore.checks import (
     check_number,
     check_positive,
 )
-from sb3_ext.agents.policies import MlpPolicy
+from sb3_ext.agents.learners import has_hooks
+from sb3_ext.agents.policies import EnsembleQNetwork, MlpPolicy
 from sb3_ext.buffers import TransitionBuffer
 from sb3_ext.observations import check_observation_space
 
@@ -31,6 +34,7 @@ NOVELTY_OPTIONS = (
     "carry_on",
     "novelty_gamma",
     "novelty_trace",
+    "novelty_advantage",
 )
 
 
@@ -47,10 +51,34 @@ def check_spaces(agent: str, env: Any) -> None:
 
 def check_normaliser(normaliser: VecNormalize | None, env: Any) -> None:
     """The buffer stores what VecNormalize was given, so no wrapper outside it may reshape that."""
-    if normaliser is not None and _shapes(normaliser) != _shapes(env):
-        raise ValueError(
-            "put VecNormalize outside the wrappers that change observations, such as VecFrameStack"
-        )
+    if normaliser is None or _shapes(normaliser) == _shapes(env):
+        return
+    if isinstance(env, VecTransposeImage) and _shapes(normaliser) == _shapes(env.venv):
+        raise ValueError("the images have their channels last: put VecTransposeImage inside VecNormalize")
+    raise ValueError("put VecNormalize outside the wrappers that change observations, such as VecFrameStack")
+
+
+def check_changes(model: Any) -> None:
+    """Speak up about what a user has changed that stock DQN's training would use, and this does not."""
+    buffer = model.replay_buffer
+    if not isinstance(buffer, TransitionBuffer):
+        raise ValueError(f"replay_buffer must be a TransitionBuffer, got {type(buffer).__name__}")
+    replaced = {
+        "the replay buffer's sample()": _is_replaced(buffer, "sample", TransitionBuffer),
+        "the replay buffer's _get_samples()": _is_replaced(buffer, "_get_samples", TransitionBuffer),
+        "predict()": _is_replaced(model, "predict", DQN),
+        "the policy's predict()": _is_replaced(model.policy, "predict", MlpPolicy),
+        "the policy's _predict()": _is_replaced(model.policy, "_predict", MlpPolicy),
+        "q_net's _predict()": _is_replaced(model.q_net, "_predict", EnsembleQNetwork),
+        "q_net's forward()": _is_replaced(model.q_net, "forward", EnsembleQNetwork),
+        "a hook on q_net as a whole (put it on a layer)": has_hooks(model.q_net),
+    }
+    for name in filter(replaced.__getitem__, replaced):
+        warnings.warn(f"training does not call {name}, so your own has no effect on it", stacklevel=2)
+
+
+def _is_replaced(instance: Any, method: str, owner: type) -> bool:
+    return getattr(getattr(instance, method), "__func__", None) is not getattr(owner, method)
 
 
 def _shapes(env: Any) -> Any:
@@ -97,10 +125,11 @@ def check_two_values(model: Any, defaults: dict[str, Any]) -> None:
     """Check ``TwoValueCore``'s arguments, and refuse any that is given where it could have no effect."""
     for name in ("two_values", "first_visits_only", "carry_on", "centre_rewards", "clip_values"):
         setattr(model, name, check_flag(name, getattr(model, name)))
-    novelty_shares = "exploit_share", "novelty_gamma", "novelty_trace"
+    novelty_shares = "exploit_share", "novelty_gamma", "novelty_trace", "novelty_advantage"
     for name in (*novelty_shares, "revisit_cost", "loop_cost", "trace", "cut_trace", "best_fraction"):
         setattr(model, name, check_number(name, getattr(model, name), 0, 1))
-    model.revisit_penalty = check_number("revisit_penalty", model.revisit_penalty, 0)
+    for name in ("revisit_penalty", "input_decay"):
+        setattr(model, name, check_number(name, getattr(model, name), 0))
     given = model.betas if isinstance(model.betas, Iterable) else [model.betas]
     model.betas = betas = tuple(check_number("each of betas", beta, 0) for beta in given)
     if not 1 <= len(betas) <= MAX_BETAS or list(betas) != sorted(set(betas), reverse=True):

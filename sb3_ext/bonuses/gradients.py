@@ -163,14 +163,15 @@ class GradientFeatures(nn.Module):
                 values = values.gather(1, actions[:, None])
             # Rows do not interact, so the gradient of a column's sum holds each row's own signal.
             outputs = [seen[layer][1] for layer in self.layers]
-            signals = [
-                th.autograd.grad(total, outputs, retain_graph=True, materialize_grads=True)
-                for total in values.sum(0)
-            ]
-        return [
-            _block(layer, seen[layer][0], th.stack(by_action, dim=1))
-            for layer, by_action in zip(self.layers, zip(*signals, strict=True), strict=True)
-        ]
+            columns = th.eye(values.shape[1], dtype=values.dtype, device=values.device)
+            signals = th.autograd.grad(
+                values.sum(0), outputs, columns, is_grads_batched=True, allow_unused=True
+            )
+        blocks = []
+        for layer, output, signal in zip(self.layers, outputs, signals, strict=True):
+            by_action = output.new_zeros(len(columns), *output.shape) if signal is None else signal
+            blocks.append(_block(layer, seen[layer][0], by_action.transpose(0, 1).contiguous()))
+        return blocks
 
 
 def _block(layer: Any, inputs: th.Tensor, signals: th.Tensor) -> Block:

@@ -28,6 +28,7 @@ class RND(Bonus):
     :param convolutional: start them with a small CNN. An agent's default is to do as its Q-network does
     :param learning_rate: of f's Adam optimiser
     :param update_every: f takes one step on each run of this many new states
+    :param channels_last: of the CNN's input. An agent and the wrapper work it out from the space
     """
 
     state_only = True
@@ -41,14 +42,15 @@ class RND(Bonus):
         convolutional: bool = False,
         learning_rate: float = 5e-4,
         update_every: int = 32,
+        channels_last: bool | None = None,
     ) -> None:
         super().__init__(observation_space, action_space)
         widths = [check_integer("net_arch", width, 1) for width in net_arch]
         widths.append(check_integer("embedding_size", embedding_size, 1))
         image_shape = (observation_space.shape or ()) if check_flag("convolutional", convolutional) else None
         n_inputs = spaces.flatdim(observation_space)
-        self.predictor = _embedding_network(n_inputs, image_shape, widths)
-        self.target = _embedding_network(n_inputs, image_shape, widths).requires_grad_(False)
+        self.predictor = _embedding_network(n_inputs, image_shape, channels_last, widths)
+        self.target = _embedding_network(n_inputs, image_shape, channels_last, widths).requires_grad_(False)
         self.input_moments = RunningMoments([n_inputs])
         self.error_moments = RunningMoments()
         self.waiting = Waiting(check_integer("update_every", update_every, 1))
@@ -80,10 +82,12 @@ class RND(Bonus):
         return prediction_error(self.predictor(rows), self.target(rows))
 
 
-def _embedding_network(n_inputs: int, image_shape: Sequence[int] | None, widths: list[int]) -> nn.Sequential:
+def _embedding_network(
+    n_inputs: int, image_shape: Sequence[int] | None, channels_last: bool | None, widths: list[int]
+) -> nn.Sequential:
     layers: list[nn.Module] = []
     if image_shape is not None:
-        cnn = SmallCNN(image_shape)
+        cnn = SmallCNN(image_shape, channels_last=channels_last)
         layers, n_inputs = [nn.Unflatten(1, tuple(image_shape)), cnn], cnn.out_features
     for width in widths:
         layers += [nn.Linear(n_inputs, width), nn.ReLU()]

@@ -19,7 +19,8 @@ from stable_baselines3.common.save_util import load_from_zip_file, save_to_zip_f
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import check_for_correct_spaces, is_vectorized_observation, safe_mean
 
-from gym_hardexplore.checks import argument_names, check_arguments, check_integer
+from gym_hardexplore.checks import argument_names, check_arguments, check_integer, without_numpy
+from sb3_ext.last_observations import keep_last_observations
 
 FORMAT_VERSION = 1
 MAX_ROLLOUT_STEPS = 1000
@@ -122,6 +123,7 @@ class ClassicAgent(BaseAlgorithm):
             tb_log_name or type(self).__name__,
             progress_bar,
         )
+        keep_last_observations(self.env)
         callback.on_training_start(locals(), globals())
         keep_going = True
         while keep_going and self.num_timesteps < total_timesteps:
@@ -277,7 +279,8 @@ class ClassicAgent(BaseAlgorithm):
 
     def _arguments(self) -> dict[str, Any]:
         common = argument_names(ClassicAgent)
-        return {name: getattr(self, name) for name in argument_names(type(self)) if name not in common}
+        names = (name for name in argument_names(type(self)) if name not in common)
+        return {name: without_numpy(getattr(self, name)) for name in names}
 
     def _check_spaces(self) -> None:
         name = type(self).__name__

@@ -88,7 +88,8 @@ def kernel(function: Function) -> Function:
 
 def part(function: Function) -> Function:
     """A function that only kernels can call. It is compiled with them, and lies in their cache."""
-    _uncompiled_parts.append(numba.njit(**_OPTIONS | {"no_cpython_wrapper": True})(function))
+    options: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True}
+    _uncompiled_parts.append(numba.njit(**options)(function))
     return _uncompiled_parts[-1]
 
 

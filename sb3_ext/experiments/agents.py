@@ -45,10 +45,13 @@ def build_agent(spec: RunSpec, env: gym.Env) -> Any:
     """A new, seeded model."""
     from stable_baselines3.common.utils import set_random_seed
 
+    from sb3_ext.observations import check_observation_space
+
     arguments = with_classes(spec.agent_args)
     if is_ours(spec.agent):
         return registry.make_quietly(spec.agent, env, seed=spec.seed, **arguments)
     cls = agent_class(spec.agent)
+    check_observation_space(env.observation_space)  # SB3 would fail inside torch, and some steps later
     if "policy" in argument_names(cls):
         arguments.setdefault("policy", registry.policy_for(env.observation_space))
     if isinstance(arguments.get("train_freq"), list):

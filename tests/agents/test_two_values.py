@@ -4,10 +4,19 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
+from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from sb3_ext import RNDDQN, ApproxRNDDQN, Bonus, BonusDQN, BootstrappedDQN, make_agent
+from sb3_ext import (
+    RNDDQN,
+    ApproxRNDDQN,
+    Bonus,
+    BonusDQN,
+    BootstrappedDQN,
+    UniqueStateVisitCallback,
+    make_agent,
+)
 from sb3_ext.agents.extractors import StridedExtractor
 from sb3_ext.agents.two_values import TwoValueCore
 
@@ -168,6 +177,8 @@ def test_the_log_shows_both_values_the_betas_and_the_exploiting_return(small):
 
 
 OTHER_VALUES = {
+    "novelty_advantage": 0.3,
+    "input_decay": 1.0,
     **{
         "betas": (5, 1),
         "exploit_share": 0.0,
@@ -253,3 +264,48 @@ def test_auto_is_the_cpu_for_what_can_be_compiled_and_the_gpu_for_the_rest(kind,
     assert kind("MlpPolicy", Corridor()).device.type == "cpu" and set(moves) == {"cpu"}
     tanh = {"activation_fn": th.nn.Tanh}
     assert BootstrappedDQN("MlpPolicy", Corridor(), policy_kwargs=tanh).device.type == moves[-1] == "cuda"
+
+
+def in_units(size, bound=np.inf):
+    space = gym.spaces.Box(-bound, bound, (6,))
+    return gym.wrappers.TransformObservation(Corridor(), lambda state: size * state, space)
+
+
+@pytest.mark.parametrize(("size", "bound"), [(1e-4, np.inf), (1e-4, 1), (1e4, np.inf)])
+def test_it_learns_from_observations_of_any_size(size, bound):
+    model = make_agent("approx-rnd", in_units(size, bound), seed=0).learn(1000)
+    assert model.predict(size * np.eye(6, dtype="f")[:5], deterministic=True)[0].tolist() == [0, 1, 0, 1, 0]
+
+
+def test_the_first_weights_decay_as_adamws_would(small):
+    model = small(
+        "dqn", Corridor(wage=1, prize=2), input_decay=2.0, centre_rewards=False, max_grad_norm=1e-30
+    )
+    first, last = model.q_net.q_net[0], model.q_net.q_net[3]
+    before = first.weight.clone(), first.bias.clone(), last.weight.clone()
+    assert model.learn(42)._n_updates == 30
+    th.testing.assert_close(first.weight, before[0] * np.exp(-30 * 1e-3 * 2))
+    th.testing.assert_close((first.bias, last.weight), before[1:])
+
+
+class ReusingCorridor(gym.ObservationWrapper):
+    def __init__(self):
+        super().__init__(Corridor())
+        self.array = np.zeros(6, "f")
+
+    def observation(self, observation):
+        self.array[:] = observation
+        return self.array
+
+
+@pytest.mark.parametrize("agent", ["approx-rnd", "rlsvi", "ppo"])
+def test_an_environment_that_reuses_its_array_has_its_last_state_counted(agent):
+    env, visits = ReusingCorridor(), UniqueStateVisitCallback()
+    model = PPO("MlpPolicy", env, n_steps=256, seed=0) if agent == "ppo" else make_agent(agent, env, seed=0)
+    model.learn(200, visits)
+    assert visits.unique_states == 6
+
+
+def test_an_environment_that_reuses_its_array_has_its_last_state_stored(small):
+    buffer = small("dqn", ReusingCorridor(), learning_starts=200).learn(200).replay_buffer
+    assert set(buffer.next_observations[buffer.rewards[:200] == 1].argmax(1)) == {5}

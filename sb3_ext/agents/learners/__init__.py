@@ -4,12 +4,34 @@ from typing import Any
 
 import torch as th
 
+from sb3_ext.agents.learners.adam import wake_all_rows
 from sb3_ext.agents.learners.autograd import Learner
 from sb3_ext.agents.learners.compiled import CompiledLearner
 from sb3_ext.networks import CPU
 
+# torch has no public way to ask whether a module, a parameter or an optimiser has hooks.
+_HOOKS = (
+    *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
+    *("_post_accumulate_grad_hooks", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"),
+)
 
-def make_learner(policy: Any, online: Any, target: Any, optimizer: th.optim.Optimizer) -> Learner:
-    """The fastest learner that is exact for these networks of ``policy``."""
-    kind = CompiledLearner if policy.is_plain_mlp and policy.device == CPU else Learner
-    return kind(online, target, optimizer)
+
+def make_learner(
+    policy: Any, online: Any, target: Any, optimizer: th.optim.Optimizer, present: Learner | None = None
+) -> Learner:
+    """The fastest learner that is exact for these networks of ``policy``, which may be ``present``."""
+    networks = [online] if target is None else [online, target]
+    parts = [optimizer, *(part for net in networks for part in (*net.modules(), *net.parameters()))]
+    is_plain = policy.is_plain_mlp and policy.device == CPU and all(net.is_as_built() for net in networks)
+    kind = CompiledLearner if is_plain and not any(map(has_hooks, parts)) else Learner
+    if type(present) is kind and list(map(id, present.parts)) == list(map(id, parts)):
+        return present
+    learner = kind(online, target, optimizer)
+    learner.parts = parts
+    if kind is Learner:
+        wake_all_rows(optimizer, learner.parameters[0])
+    return learner
+
+
+def has_hooks(part: Any) -> bool:
+    return any(getattr(part, name, None) for name in _HOOKS)

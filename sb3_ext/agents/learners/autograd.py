@@ -38,6 +38,8 @@ def members_first(network: EnsembleQNetwork, parameter: th.Tensor, gradient: Any
 class Learner:
     """The plain computation. Without a ``target`` network, the online one gives its own targets."""
 
+    parts: list[Any]  # the modules, parameters and optimiser that it was made for
+
     def __init__(
         self, online: EnsembleQNetwork, target: EnsembleQNetwork | None, optimizer: th.optim.Optimizer
     ) -> None:
