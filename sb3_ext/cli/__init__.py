@@ -13,6 +13,7 @@ import gymnasium as gym
 from rich.text import Text
 
 from gym_hardexplore.checks import check_choice
+from sb3_ext.experiments.interrupts import interrupting_on_sigterm
 
 # Each is a module here, with add_arguments(parser) and run(args). They import torch only inside run.
 COMMANDS = ("list", "play", "train", "eval", "watch", "run", "plot", "bench")
@@ -31,13 +32,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")  # its banner, here and in workers
     try:
-        # Not list(): once imported, the command of that name hides the builtin here.
-        args = _parse([*(sys.argv[1:] if argv is None else argv)])
-        if args.command not in _WITHOUT_TORCH:
-            # Small networks are fastest on one thread.
-            import_module("torch").set_num_threads(1)
-        with warnings.catch_warnings():
+        with interrupting_on_sigterm(), warnings.catch_warnings():
+            # Not list(): once imported, the command of that name hides the builtin here.
+            args = _parse([*(sys.argv[1:] if argv is None else argv)])
             warnings.showwarning = _show_warning
+            if args.command not in _WITHOUT_TORCH:
+                # Small networks are fastest on one thread.
+                import_module("torch").set_num_threads(1)
             return import_module(f"{__name__}.{args.command}").run(args) or 0
     except (ValueError, OSError, MemoryError, gym.error.Error) as error:
         print("hardexplore: error:", *(str(error) or type(error).__name__).split(), file=sys.stderr)

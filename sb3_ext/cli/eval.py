@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from sb3_ext.cli.printing import print_values
+from sb3_ext.cli.printing import print_evaluating, print_values
+from sb3_ext.experiments.spec import DEFAULT_EVAL_EPISODES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,6 +18,7 @@ def run(args: argparse.Namespace) -> None:
     from sb3_ext.experiments.evaluation import evaluate, load_run
 
     spec, model = load_run(args.folder)
-    result = evaluate(model, spec, spec.eval_episodes if args.episodes is None else args.episodes)
+    episodes = (spec.eval_episodes or DEFAULT_EVAL_EPISODES) if args.episodes is None else args.episodes
+    result = evaluate(model, spec, episodes, on_progress=print_evaluating)
     print(f"{spec.agent} on {spec.env_id}, after {model.num_timesteps:,} steps")
     print_values(result)

@@ -1,5 +1,6 @@
 """What several commands print."""
 
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -57,6 +58,11 @@ def print_report(report: "Report") -> None:
         print(note)
     for path in report.paths:
         print(f"Wrote {path}")
+
+
+def print_evaluating(done: int, episodes: int) -> None:
+    """Say how far an evaluation has come."""
+    print(f"Evaluating: {done:,} of {episodes:,} episodes", file=sys.stderr, flush=True)
 
 
 def preset_line(agent: str, env_id: str) -> str:

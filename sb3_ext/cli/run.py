@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
 
     from sb3_ext.experiments.folder import ERROR, locked
     from sb3_ext.experiments.planning import Planner
-    from sb3_ext.experiments.report import remove_stale_files, write_report
+    from sb3_ext.experiments.report import write_report
     from sb3_ext.experiments.sweep import run_sweep
 
     out = args.out or Path("runs", experiment.name)
@@ -92,9 +92,7 @@ def run(args: argparse.Namespace) -> int:
             if args.backend == "local" and not args.resume:
                 print("It starts unfinished runs again, unless you add --resume.")
             return 130
-        report = write_report(out)
-        remove_stale_files(out, report)
-        print_report(report)
+        print_report(write_report(out, remove_stale=True))
     failures = [outcome for outcome in ended if outcome.status == "failed"]
     for outcome in failures:
         print(f"Failed: {outcome.job}; see {outcome.job.folder / ERROR}")

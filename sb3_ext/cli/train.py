@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from gym_hardexplore.checks import check_positive
 from sb3_ext.cli.options import add_env_options, env_arguments, parse_pairs
-from sb3_ext.cli.printing import preset_line, print_values, progress_bar
+from sb3_ext.cli.printing import preset_line, print_evaluating, print_values, progress_bar
 from sb3_ext.experiments.spec import (
     DEFAULT_CHECKPOINT_SECONDS,
     DEFAULT_EVAL_EPISODES,
@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--eval-episodes",
         type=int,
         metavar="N",
-        help=f"final greedy episodes (default {DEFAULT_EVAL_EPISODES})",
+        help=f"final greedy episodes, or 0 for none (default {DEFAULT_EVAL_EPISODES})",
     )
     add(
         "--checkpoint-every",
@@ -95,13 +95,14 @@ def run(args: argparse.Namespace) -> int:
             if window is not None:
                 window.update(records.visits.visit_map, steps)
 
-        summary = train_run(folder, spec, Options(seconds, should_pause=signalled, on_progress=show), budget)
+        options = Options(seconds, should_pause=signalled, on_progress=show, on_evaluating=print_evaluating)
+        summary = train_run(folder, spec, options, budget)
     if summary is None:
         print(f"Paused. Carry on with: hardexplore train --resume {shlex.quote(str(folder))}")
         return 130
     print_values(summary)
     print(f"The finished run is in {folder}")
-    return 0
+    return 130 if signalled() else 0
 
 
 def _open_window(spec: RunSpec | None, folder: Path) -> "TrainingWindow":

@@ -1,5 +1,7 @@
 """Making any Gymnasium environment by its id, with errors that name the nearest valid word."""
 
+import re
+from difflib import get_close_matches
 from typing import Any
 
 import gymnasium as gym
@@ -9,6 +11,14 @@ from gym_hardexplore.adapters import import_suite, make
 from gym_hardexplore.checks import argument_names, check_choice
 from sb3_ext.experiments.user_code import import_user_module
 
+_ANY_PACKAGE = "If another package registers it, install that and write MODULE:{name}"
+_PACKAGES = {
+    r"(?i)^minigrid": "MiniGrid's ids start with MiniGrid-, and need the extra gym-hardexplore[minigrid]",
+    r"(?i)^minatar": "MinAtar's ids start with MinAtar/, and need the extra gym-hardexplore[minatar]",
+    r"^BabyAI-": "It needs the extra gym-hardexplore[minigrid], and the form minigrid:{name}",
+    r"(?i)^ale\b|NoFrameskip": "Atari's ids are like ALE/Pong-v5, and need the extra gym-hardexplore[atari]",
+}
+
 
 def registered_id(env_id: str) -> str:
     """The id without any ``module:`` prefix, having imported that module, or else the id's suite."""
@@ -17,7 +27,21 @@ def registered_id(env_id: str) -> str:
         import_user_module(module, f"environment {env_id!r}")
     else:
         import_suite(name)
-    return check_choice("environment", name, gym.registry)
+    if name not in gym.registry:
+        raise ValueError(_unknown(name, is_imported=bool(module)))
+    return name
+
+
+def _unknown(name: str, is_imported: bool) -> str:
+    ids = {known.lower(): known for known in gym.registry}
+    nearest = [repr(ids[match]) for match in get_close_matches(name.lower(), ids, n=3)]
+    hints = [f"did you mean {' or '.join(nearest)}?"] if nearest else []
+    if not is_imported:
+        package = next(
+            (hint for pattern, hint in _PACKAGES.items() if re.search(pattern, name)), _ANY_PACKAGE
+        )
+        hints.append(package.format(name=name))
+    return f"unknown environment {name!r}; {' '.join(hints) or 'its module did not register it'}"
 
 
 def env_argument_names(env_id: str) -> list[str]:

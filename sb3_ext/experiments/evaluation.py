@@ -1,5 +1,7 @@
 """The greedy policy's performance on fresh episodes."""
 
+import time
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from statistics import fmean
@@ -18,16 +20,43 @@ from sb3_ext.experiments.user_code import with_classes
 
 # For an environment that states no limit, and so may never end an episode.
 EPISODE_CAP = 10_000
+POLL_SECONDS = 0.2
+REPORT_SECONDS = 5.0
 
 
-def evaluate(model: Any, spec: RunSpec, episodes: int) -> dict[str, Any]:
-    """Play ``episodes`` greedy episodes in a new copy of the run's environment."""
+def evaluate(
+    model: Any,
+    spec: RunSpec,
+    episodes: int,
+    should_stop: Callable[[], bool] | None = None,
+    on_progress: Callable[[int, int], None] | None = None,
+) -> dict[str, Any]:
+    """Play ``episodes`` greedy episodes in a new copy of the run's environment. Stopped, it gives nothing.
+
+    :param on_progress: called every few seconds, with the episodes that are done and ``episodes``
+    """
     check_integer("episodes", episodes, 1, MAX_EVAL_EPISODES)
-    returns, successes, capped = [], [], 0
+    returns: list[float] = []
+    successes, capped = [], 0
+    polled = reported = time.monotonic()
     with make_env(spec.env_id, spec.env_args) as env:
         env.reset(seed=fresh_seed(spec.seed))
         for _ in range(episodes):
-            total, ended, info = _play(model, env)
+            observation, info = env.reset()
+            total, state, ended = 0.0, None, False
+            for step in range(episode_limit(env) or EPISODE_CAP):
+                if (now := time.monotonic()) > polled + POLL_SECONDS:
+                    polled = now
+                    if should_stop and should_stop():
+                        return {}
+                    if on_progress and now > reported + REPORT_SECONDS:
+                        reported = now
+                        on_progress(len(returns), episodes)
+                action, state = greedy_action(model, observation, state, step == 0)
+                observation, reward, terminated, truncated, info = env.step(action)
+                total += float(reward)
+                if ended := terminated or truncated:
+                    break
             returns.append(total)
             successes.append(info.get("is_success"))
             capped += not ended
@@ -57,15 +86,3 @@ def greedy_action(model: Any, observation: Any, state: Any, is_first: bool) -> t
     """An action as the environment takes it, and a recurrent policy's next state."""
     action, state = model.predict(observation, state, np.array([is_first]), deterministic=True)
     return np.asarray(action).item() if isinstance(model.action_space, gym.spaces.Discrete) else action, state
-
-
-def _play(model: Any, env: gym.Env) -> tuple[float, bool, dict[str, Any]]:
-    observation, info = env.reset()
-    total, state = 0.0, None
-    for step in range(episode_limit(env) or EPISODE_CAP):
-        action, state = greedy_action(model, observation, state, step == 0)
-        observation, reward, terminated, truncated, info = env.step(action)
-        total += float(reward)
-        if terminated or truncated:
-            return total, True, info
-    return total, False, info

@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,7 +26,10 @@ STATES = "states.csv"
 REGRET = "regret.csv"
 ERROR = "error.txt"
 MANIFEST = "sweep.json"
+RUN_FILES = (CONFIG, SUMMARY, MODEL, PICTURE, HEATMAP, VISITS, PROGRESS, EPISODES, STATES, REGRET, ERROR)
 _LOCK = ".lock"
+# These names are common, so a user's own file is told apart by its keys.
+_KEYS = {CONFIG: {"run"}, SUMMARY: {"steps"}, MANIFEST: {"runs"}}
 
 
 def slug(label: str) -> str:
@@ -58,10 +62,22 @@ def is_vacant(folder: Path, *besides: str) -> bool:
 
 
 def clear(folder: Path) -> None:
-    """Delete a locked folder's files."""
-    for path in list(folder.iterdir()):
-        if path.name != _LOCK and not path.is_dir():
-            path.unlink()
+    """Delete what a run has written in a locked folder, and nothing else."""
+    for name in RUN_FILES:
+        (folder / name).unlink(missing_ok=True)
+        _spare(folder / name).unlink(missing_ok=True)
+
+
+@contextmanager
+def naming_failed_write(path: Path) -> Iterator[None]:
+    """The system's own message names no file, or a temporary one."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # torch wraps it
+        if not isinstance(cause, OSError):
+            raise
+        raise type(cause)(f"cannot write {path}: {cause.strerror or cause}") from error
 
 
 @contextmanager
@@ -69,12 +85,13 @@ def replacing(path: Path) -> Iterator[Path]:
     """Give a path to write to, which becomes ``path`` once it is complete and on disk."""
     # Named by process, since `plot` may redraw a file while its sweep is running.
     partial = path.with_name(f".partial-{os.getpid()}-{path.name}")
-    try:
-        yield partial
-        sync(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with naming_failed_write(path):
+        try:
+            yield partial
+            sync(partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def sync(path: Path) -> None:
@@ -99,6 +116,8 @@ def read_json(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} was not written by hardexplore")
     if data["format"] != FORMAT:
         raise ValueError(f"{path} has format {data['format']!r}, and this version reads {FORMAT}; upgrade")
+    if not data.keys() >= _KEYS.get(path.name, set()):
+        raise ValueError(f"{path} was not written by hardexplore")
     return data
 
 
@@ -106,7 +125,10 @@ def read_config(folder: Path) -> dict[str, Any]:
     """The run's ``config.json``."""
     if not (folder / CONFIG).is_file():
         raise ValueError(f"{folder} is not a run folder: it has no {CONFIG}")
-    return read_json(folder / CONFIG)
+    config = read_json(folder / CONFIG)
+    if not (isinstance(config["run"], dict) and "budget" in config["run"]):
+        raise ValueError(f"{folder / CONFIG} was not written by hardexplore")
+    return config
 
 
 def write_csv(path: Path, columns: Iterable[str], rows: Iterable[Sequence[Any]]) -> None:
@@ -115,3 +137,23 @@ def write_csv(path: Path, columns: Iterable[str], rows: Iterable[Sequence[Any]])
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(columns)
         writer.writerows(rows)
+
+
+def write_log(path: Path, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    """``write_csv``, or beside ``path`` if it is held open, as a spreadsheet on Windows holds a file."""
+    try:
+        write_csv(path, columns, rows)
+    except PermissionError:
+        write_csv(_spare(path), columns, rows)
+        warnings.warn(f"{path} is locked, so its newest rows are in {_spare(path).name}", stacklevel=1)
+    else:
+        _spare(path).unlink(missing_ok=True)
+
+
+def newest_log(path: Path) -> Path:
+    """Where ``write_log`` last wrote."""
+    return _spare(path) if _spare(path).exists() else path
+
+
+def _spare(path: Path) -> Path:
+    return path.with_suffix(f".unlocked{path.suffix}")

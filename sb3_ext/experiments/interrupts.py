@@ -1,9 +1,9 @@
-"""Turning Ctrl-C and SIGTERM into a request to pause, so that a checkpoint can be saved first."""
+"""What Ctrl-C and SIGTERM do: interrupt, or ask for a pause so that a checkpoint can be saved first."""
 
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 
 
@@ -18,11 +18,21 @@ def pausing_on_signals(on_signal: Callable[[], object] = lambda: None) -> Iterat
         received.append(number)
         on_signal()
 
-    # Only the main thread may handle signals.
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, handle) for number in numbers}
-    try:
+    with _handling(handle, signal.SIGINT, signal.SIGTERM):
         yield lambda: bool(received)
+
+
+def interrupting_on_sigterm() -> AbstractContextManager[None]:
+    """Make SIGTERM unwind the program as Ctrl-C does, so that no half-written file is left."""
+    return _handling(signal.default_int_handler, signal.SIGTERM)
+
+
+@contextmanager
+def _handling(handler: Callable[[int, FrameType | None], object], *numbers: int) -> Iterator[None]:
+    is_allowed = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handler) for number in numbers if is_allowed}
+    try:
+        yield
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        for number, before in previous.items():
+            signal.signal(number, before)

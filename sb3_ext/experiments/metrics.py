@@ -69,7 +69,7 @@ class RunData:
 
     def _table(self, name: str, count: str | None = None) -> pd.DataFrame:
         """A CSV file, which must have as many rows as the summary's ``count``."""
-        path = self.folder / name
+        path = files.newest_log(self.folder / name)
         try:
             table = pd.read_csv(path, dtype=float)
         except ValueError as error:

@@ -14,6 +14,7 @@ from sb3_ext.experiments.building import build_model, make_config, resolve
 from sb3_ext.experiments.environments import make_env
 from sb3_ext.experiments.experiment import Experiment, Run
 from sb3_ext.experiments.folder import MANIFEST, slug
+from sb3_ext.experiments.ledger import LEDGER
 from sb3_ext.experiments.metrics import RunData
 from sb3_ext.experiments.spec import RunSpec, states_needed
 from sb3_ext.experiments.toml_tables import naming
@@ -70,7 +71,7 @@ class Planner:
                 for run in (*manifest.get("trials", ()), *manifest["runs"])
                 if run["folder"] and (out / run["folder"]).exists()
             }
-        elif not files.is_vacant(out):
+        elif not files.is_vacant(out, LEDGER):
             raise ValueError(f"{out} holds something other than a sweep; choose another --out")
 
     def plan(self, tuning_is_over: bool = False) -> Plan:
@@ -160,6 +161,8 @@ def _try_out(spec: RunSpec, experiment: Experiment, is_tuned: bool) -> dict[str,
     if any(metric.name == "time_to_learn" for metric in needed) and not isinstance(env.unwrapped, DeepSea):
         raise ValueError("only DeepSea has a time_to_learn; give tuning and scaling another metric")
     for metric in (*experiment.metrics, *needed):
+        if metric.name.startswith("greedy_") and metric in needed and not spec.eval_episodes:
+            raise ValueError(f"{metric} needs eval_episodes of at least 1")
         if metric.name == "steps_to_states":
             states_needed(str(metric.argument), config["n_states"])
         if metric.name == "states_at_step" and spec.budget.spent(int(str(metric.argument)) - 1, 0):

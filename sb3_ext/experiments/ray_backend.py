@@ -6,7 +6,7 @@ import os
 import socket
 import tempfile
 import traceback
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -103,7 +103,9 @@ def task_resources(spec: RunSpec) -> dict[str, Any]:
 def _train_all(jobs: Sequence[Job], driver: Driver, workers: int | None) -> Iterator[Outcome]:
     import ray
 
-    task = ray.remote(num_cpus=1, max_retries=_RETRIES)(_train)
+    # With any retries of its own, Ray would retry a task that it kills for memory for ever.
+    task = ray.remote(num_cpus=1, max_retries=0)(_train)
+    deaths: Counter[Path] = Counter()
     has_gpu = bool(ray.cluster_resources().get("GPU"))
     queue = deque(jobs)
     running: dict[Any, Job] = {}
@@ -123,6 +125,10 @@ def _train_all(jobs: Sequence[Job], driver: Driver, workers: int | None) -> Iter
                 result = ray.get(reference)
             except ray.exceptions.RayError as error:
                 # A task's own errors come back as values, so this is a death or a node without the package.
+                deaths[job.folder] += 1
+                if deaths[job.folder] <= _RETRIES and not isinstance(error, ray.exceptions.RayTaskError):
+                    queue.appendleft(job)
+                    continue
                 last_line = str(error).strip().rpartition("\n")[2]
                 result = f"{type(error).__name__}: {last_line}", str(error)
             yield _store(job, result) if isinstance(result, dict) else failure(job, *result)

@@ -88,19 +88,18 @@ class Records(BaseCallback, KVWriter):
     def write_files(self, folder: Path) -> None:
         """Write the CSV files and, where there is a geometry, the visits."""
         columns = [_STEP_COLUMN, *sorted({name for row in self.progress for name in row} - {_STEP_COLUMN})]
-        files.write_csv(
-            folder / files.PROGRESS, columns, ([row.get(name) for name in columns] for row in self.progress)
-        )
-        files.write_csv(
+        progress = [[row.get(name) for name in columns] for row in self.progress]
+        files.write_log(folder / files.PROGRESS, columns, progress)
+        files.write_log(
             folder / files.EPISODES,
             ("episode", "step", "length", "return", "unique_states"),
-            ((number, *row) for number, row in enumerate(self.episodes, start=1)),
+            [(number, *row) for number, row in enumerate(self.episodes, start=1)],
         )
-        files.write_csv(folder / files.STATES, ("step", "unique_states"), self.visits.history)
+        files.write_log(folder / files.STATES, ("step", "unique_states"), self.visits.history)
         if self.visits.visit_map is not None:
             files.write_json(folder / files.VISITS, self.visits.visit_map.to_dict())
         if self.regret:
-            files.write_csv(folder / files.REGRET, ("step", "regret"), enumerate(self.regret, start=1))
+            files.write_log(folder / files.REGRET, ("step", "regret"), list(enumerate(self.regret, start=1)))
 
     def summary(self) -> dict[str, Any]:
         """The part of ``summary.json`` that comes from training."""

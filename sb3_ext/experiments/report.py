@@ -2,8 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from sb3_ext.experiments import folder as files
@@ -11,7 +12,8 @@ from sb3_ext.experiments import tables
 from sb3_ext.experiments.arguments import labelled
 from sb3_ext.experiments.heatmaps import plot_visit_grids
 from sb3_ext.experiments.intervals import DEFAULT_BAND
-from sb3_ext.experiments.metrics import CURVES, Metric, RunData, Scaling
+from sb3_ext.experiments.ledger import publish
+from sb3_ext.experiments.metrics import Metric, RunData, Scaling
 from sb3_ext.experiments.plots import Comparison, Panels
 from sb3_ext.experiments.scaling import ScalingPlot
 from sb3_ext.experiments.tables import Result, Table
@@ -49,19 +51,28 @@ class _Entry:
         return Result(status=self.status, values=values, **self.names)
 
 
-def write_report(out: Path, band: str | None = None, scaling: dict[str, Any] | None = None) -> Report:
+def write_report(
+    out: Path, band: str | None = None, scaling: dict[str, Any] | None = None, remove_stale: bool = False
+) -> Report:
     """Write the tables, curves, scaling plot and heatmaps. The sweep may still be running.
 
     :param band: Replaces the experiment's own.
     :param scaling: Keys that replace those of the experiment's ``scaling`` table.
+    :param remove_stale: Delete the tables and plots of an earlier report that this one does not replace.
     """
+    with TemporaryDirectory(prefix=".partial-", dir=out) as drafts:
+        report = _draft_report(out, Path(drafts), band, scaling)
+        return replace(report, paths=publish(out, report.paths, remove_stale))
+
+
+def _draft_report(out: Path, drafts: Path, band: str | None, scaling: dict[str, Any] | None) -> Report:
     manifest = files.read_json(out / files.MANIFEST)
     title, band = manifest["title"], band or manifest.get("band", DEFAULT_BAND)
     metrics = [Metric.parse(text) for text in manifest["metrics"]]
     entries = [_Entry.read(out, names) for names in manifest["runs"]]
     results, labels = [entry.result(metrics) for entry in entries], _legend_labels(entries)
 
-    paths = [out / "results.csv", out / "summary.csv", out / "results.md"]
+    paths = [drafts / "results.csv", drafts / "summary.csv", drafts / "results.md"]
     tables.write_results(paths[0], metrics, results)
     tables.write_summary(paths[1], metrics, results)
     tuning: Table = []
@@ -69,7 +80,7 @@ def write_report(out: Path, band: str | None = None, scaling: dict[str, Any] | N
         tuning_metrics = [Metric.parse(text) for text in manifest["tuning_metrics"]]
         trials = [_Entry.read(out, names).result(tuning_metrics) for names in manifest["trials"]]
         tuning = tables.tuning_table(tuning_metrics, trials, results)
-        paths.append(out / "tuning.csv")
+        paths.append(drafts / "tuning.csv")
         tables.write_results(paths[-1], tuning_metrics, trials)
 
     panels: Panels = {}
@@ -80,13 +91,13 @@ def write_report(out: Path, band: str | None = None, scaling: dict[str, Any] | N
     if panels:
         absent = Counter(result.environment for result in results if result.status != "finished")
         for curve in manifest["curves"]:
-            paths += Comparison(title, curve, band, panels, absent).write(out)
+            paths += Comparison(title, curve, band, panels, absent).write(drafts)
         if keys := (manifest.get("scaling") or {}) | (scaling or {}):
             env_args = manifest.get("env_args") or _env_args_of_started_runs(out, entries)
             plot = _scaling_plot(title, band, {"metric": metrics[0], **keys}, entries, labels, env_args)
             exponents = plot.table()
-            paths += plot.write(out)
-        paths += plot_visit_grids(out, panels)
+            paths += plot.write(drafts)
+        paths += plot_visit_grids(drafts, panels)
 
     resumed = sum(bool(entry.data and entry.data.summary.get("resumes")) for entry in entries)
     notes = [f"Runs that were resumed, and so differ from unbroken ones: {resumed:,}."] if resumed else []
@@ -98,14 +109,6 @@ def write_report(out: Path, band: str | None = None, scaling: dict[str, Any] | N
     with files.replacing(paths[2]) as partial:
         partial.write_text(tables.markdown(title, summary, notes, sections), encoding="utf-8")
     return Report(title, summary, tuning, exponents, notes, paths)
-
-
-def remove_stale_files(out: Path, report: Report) -> None:
-    """Delete the tables and plots of an earlier command that ``report`` has not replaced."""
-    names = [f"{stem}.{kind}" for stem in (*CURVES, "scaling") for kind in ("png", "svg", "csv")]
-    names += ["tuning.csv", *(f"visits-{folder.name}.png" for folder in out.glob("runs/*"))]
-    for path in {out / name for name in names} - set(report.paths):
-        path.unlink(missing_ok=True)
 
 
 def _legend_labels(entries: Sequence[_Entry]) -> dict[str, str]:

@@ -78,7 +78,7 @@ class RunSpec:
 
     def __post_init__(self) -> None:
         check_integer("seed", self.seed, 0, MAX_SEED)
-        check_integer("eval_episodes", self.eval_episodes, 1, MAX_EVAL_EPISODES)
+        check_integer("eval_episodes", self.eval_episodes, 0, MAX_EVAL_EPISODES)
         for name in ("seed", "env"):
             if name in self.agent_args:
                 raise ValueError(f"{name} belongs to the run and cannot be an agent argument")

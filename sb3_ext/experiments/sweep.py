@@ -12,6 +12,7 @@ import psutil
 from sb3_ext.experiments import folder as files
 from sb3_ext.experiments.experiment import Experiment
 from sb3_ext.experiments.interrupts import pausing_on_signals
+from sb3_ext.experiments.ledger import open_ledger
 from sb3_ext.experiments.planning import Job, Plan, Planner
 
 # Long enough for the workers of a killed sweep to save and leave.
@@ -55,6 +56,7 @@ def run_sweep(planner: Planner, backend: Backend, on_outcome: Callable[[Outcome]
     """
     driver = Driver(os.getpid(), planner.out / f".pause-{os.getpid()}")
     driver.pause_file.unlink(missing_ok=True)
+    open_ledger(planner.out)  # while the manifest is still that of the last report
     tried: set[Path] = set()
     try:
         with pausing_on_signals(driver.pause_file.touch):
@@ -79,7 +81,8 @@ def run_sweep(planner: Planner, backend: Backend, on_outcome: Callable[[Outcome]
 def failure(job: Job, error: str, details: str = "") -> Outcome:
     """Record in a job's folder why it failed."""
     job.folder.mkdir(parents=True, exist_ok=True)
-    (job.folder / files.ERROR).write_text(f"{error}\n\n{details}", encoding="utf-8")
+    with files.replacing(job.folder / files.ERROR) as partial:
+        partial.write_text(f"{error}\n\n{details}", encoding="utf-8")
     return Outcome(job, "failed", " ".join(error.split()))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from threadpoolctl import threadpool_limits
@@ -46,6 +46,7 @@ class Options:
     :param lock_seconds: How long to wait for another process to leave the folder.
     :param should_pause: Asked several times a second. If true, the run saves a checkpoint and returns.
     :param on_progress: Called as often, with the specification, the steps taken and the records.
+    :param on_evaluating: Called every few seconds of the final evaluation, with episodes done and in all.
     :param callbacks: Further SB3 callbacks. One that stops training pauses the run.
     """
 
@@ -56,6 +57,7 @@ class Options:
     should_pause: Callable[[], bool] | None = None
     on_progress: Callable[[RunSpec, int, Records], None] | None = None
     callbacks: Sequence[BaseCallback] = ()
+    on_evaluating: Callable[[int, int], None] | None = None
 
 
 def train_run(
@@ -72,22 +74,23 @@ def train_run(
         with files.locked(folder, options.lock_seconds):
             return _resume(folder, options, budget)
     spec = resolve(spec)
+    if not options.restart:
+        _check_vacant(folder)  # before the environment is built, since that may overwrite its own logs
     # Built first, so that a mistake leaves no folder behind.
     with closing(make_env(spec.env_id, spec.env_args)) as env:
         model = build_model(spec, env)
         config = make_config(spec, env, model)
-        if not options.restart:
-            _check_vacant(folder)
         with files.locked(folder, options.lock_seconds):
-            if options.restart and not clear_unfinished(folder):
+            if not options.restart:
+                _check_vacant(folder)
+            elif not clear_unfinished(folder):
                 return files.read_json(folder / files.SUMMARY)
-            _check_vacant(folder)
             files.write_json(folder / files.CONFIG, config)
             return _Session(folder, spec, env, Records(env), options).complete(model)
 
 
 def clear_unfinished(folder: Path) -> bool:
-    """Empty a locked run folder, unless its run has finished. Return whether it was emptied."""
+    """Delete a run's own files from its locked folder, unless it has finished. Return whether they went."""
     if (folder / files.SUMMARY).exists():
         return False
     checkpoints.remove(folder)
@@ -97,8 +100,14 @@ def clear_unfinished(folder: Path) -> bool:
 
 def _check_vacant(folder: Path) -> None:
     if (folder / files.CONFIG).exists():
+        try:
+            files.read_config(folder)
+        except ValueError:
+            raise ValueError(
+                f"{folder} is not empty, and its {files.CONFIG} is not that of a run; choose another --out"
+            ) from None
         # A run that ended before it saved anything must not block the corrected command.
-        if files.is_vacant(folder, files.CONFIG) and "run" in files.read_config(folder):
+        if files.is_vacant(folder, files.CONFIG):
             return
         raise ValueError(f"{folder} already holds a run; use --resume {folder}, or another --out")
     if not files.is_vacant(folder):
@@ -143,6 +152,10 @@ def _resume(folder: Path, options: Options, budget: Budget | None) -> dict[str, 
         return _Session(folder, spec, env, records, options).complete(model)
 
 
+class _LastUpdateDone(Exception):
+    """Leaves ``learn`` between two rollouts, where SB3 has no way for a callback to stop it."""
+
+
 class _Session(BaseCallback):
     """One process's share of a run. As the last callback, it decides when to save and when to stop."""
 
@@ -165,30 +178,37 @@ class _Session(BaseCallback):
     def _complete(self, model: Any) -> dict[str, Any] | None:
         self.model = model
         model.set_logger(Logger(None, [self.records]))
-        callbacks = [self.records.visits, self.records, *self.options.callbacks, self]
-        while not self._paused and self._reason_to_end() is None:
-            steps, before = self._steps_to_ask_for(), model.num_timesteps
-            model.learn(steps, callback=callbacks, reset_num_timesteps=before == 0)
-            self._paused = self._paused or model.num_timesteps < before + steps
-        reason = self._reason_to_end()
-        self._save(checkpoint=reason is None or self.options.keep_checkpoint)
+        self._train(model)
+        reason, options = self._reason_to_end(), self.options
+        self._save(checkpoint=reason is None or options.keep_checkpoint)
         self._report()
         if reason is None:
             return None
         with files.replacing(self.folder / files.MODEL) as partial:
             model.save(partial)
-        summary = {
-            "steps": model.num_timesteps,
-            "ended_by": reason,
-            **self.records.summary(),
-            **evaluate(model, self.spec, self.spec.eval_episodes),
-        }
+        summary = {"steps": model.num_timesteps, "ended_by": reason, **self.records.summary()}
+        if episodes := self.spec.eval_episodes:
+            greedy = evaluate(model, self.spec, episodes, options.should_pause, options.on_evaluating)
+            if not greedy:
+                checkpoints.save(self.folder, model, self.records.state_dict())
+                return None
+            summary |= greedy
         plot_run(self.folder, summary)
         plot_visits(self.folder)
         files.write_json(self.folder / files.SUMMARY, summary)
         if not self.options.keep_checkpoint:
             checkpoints.remove(self.folder)
         return files.read_json(self.folder / files.SUMMARY)
+
+    def _train(self, model: Any) -> None:
+        callbacks = CallbackList([self.records.visits, self.records, *self.options.callbacks, self])
+        while not self._paused and self._reason_to_end() is None:
+            steps, before = self._steps_to_ask_for(), model.num_timesteps
+            try:
+                model.learn(steps, callback=callbacks, reset_num_timesteps=before == 0)
+            except _LastUpdateDone:
+                callbacks.on_training_end()
+            self._paused = self._paused or model.num_timesteps < before + steps
 
     def _steps_to_ask_for(self) -> int:
         """SB3 scales its schedules by this, so for a budget in episodes it is the best estimate."""
@@ -215,19 +235,17 @@ class _Session(BaseCallback):
             self._next_poll = now + _POLL_SECONDS
             self._report()
             self._paused = self.options.should_pause is not None and self.options.should_pause()
-        return not self._paused and (self._reason_to_end() is None or self._ends_last_rollout())
+        return not self._paused and (self._reason_to_end() is None or self._ends_rollout())
 
-    def _ends_last_rollout(self) -> bool:
-        """Whether ``learn`` is about to end by itself. Stopping PPO or A2C here would lose an update."""
+    def _ends_rollout(self) -> bool:
+        """Stopping PPO or A2C at such a step would lose an update."""
         model = self.model
-        return (
-            isinstance(model, OnPolicyAlgorithm)
-            and model.num_timesteps >= model._total_timesteps
-            and model.rollout_buffer.pos + 1 == model.n_steps
-        )
+        return isinstance(model, OnPolicyAlgorithm) and model.rollout_buffer.pos + 1 == model.n_steps
 
     def _on_rollout_start(self) -> None:
         # Here the buffer holds every step that the records do, and the last update is done.
+        if isinstance(self.model, OnPolicyAlgorithm) and self._reason_to_end() is not None:
+            raise _LastUpdateDone
         started = time.monotonic()
         if started >= self._next_checkpoint and self.model.num_timesteps > 0:
             self._save(checkpoint=True)

@@ -1,9 +1,14 @@
 import json
+import os
+import sys
+from unittest import mock
 
 import pytest
 
-from sb3_ext.experiments.ray_backend import task_resources
+from sb3_ext.experiments.planning import Job
+from sb3_ext.experiments.ray_backend import _train_all, task_resources
 from sb3_ext.experiments.spec import Budget, RunSpec
+from sb3_ext.experiments.sweep import Driver
 from sb3_ext.experiments.training import train_run
 
 
@@ -19,3 +24,15 @@ def test_a_ray_task_sees_a_gpu_only_if_it_asks(device, gpus):
     resources = task_resources(RunSpec("dqn", "CartPole-v1", agent_args={"device": device}))
     hidden = resources.get("runtime_env") == {"env_vars": {"CUDA_VISIBLE_DEVICES": ""}}
     assert (resources["num_gpus"], hidden) == (gpus, not gpus)
+
+
+def test_a_task_that_ray_kills_for_memory_is_tried_three_times_in_all(tmp_path, monkeypatch):
+    """Ray itself would retry it for ever, unless its own retries are off."""
+    errors, ray = pytest.importorskip("ray.exceptions"), mock.Mock()
+    ray.exceptions, ray.cluster_resources = errors, lambda: {"CPU": 1}
+    ray.wait, ray.get.side_effect = lambda running, timeout: [running], errors.OutOfMemoryError("killed")
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    job = Job("a", "b", RunSpec("dqn", "CartPole-v1"), tmp_path, "new")
+    (outcome,) = _train_all([job], Driver(os.getpid(), tmp_path / "pause"), 1)
+    assert (outcome.error, ray.get.call_count) == ("OutOfMemoryError: killed", 3)
+    assert ray.remote.call_args.kwargs["max_retries"] == 0
