@@ -22,7 +22,7 @@ def has_channels_last(space: Any, owner: str) -> bool:
     if first == middle == last > 1:
         raise ValueError(f"observations of shape {shape} may have their channels first or last; {remedy}")
     if middle in (first, last):
-        return middle != last
+        return middle not in (last, 1)
     if first == last or min(first, last) <= min(FEW_CHANNELS, middle / 2):
         return last < first
     by_likeness = max(last / middle, middle / last) > max(first / middle, middle / first)

@@ -91,3 +91,8 @@ def test_the_measures_of_memory_and_slowing_down():
     assert script["on_images"]("dqn").startswith("dqn: 20 updates, peak ")
     line = script["over_a_long_run"]("dqn", "RandomisedChain-v0", 400)
     assert re.search(r"speed \d+\.\d\dx, growth -?\d+ MB", line)
+
+
+def test_montezumas_rooms_are_counted(capsys):
+    runpy.run_path(str(EXAMPLES / "montezuma.py"))["main"](steps=10, seed=0, episodes=1)
+    assert re.search(r"step 10: rooms 1, .*\ngreedy score 0\n", capsys.readouterr().out)

@@ -143,6 +143,7 @@ class BaseDQN(DQN):
         self.format_version, self.family = FORMAT_VERSION, self.FAMILY
         for name in vars(self).keys() & argument_names(type(self)):
             setattr(self, name, without_numpy(getattr(self, name)))
+        self._is_new = _init_setup_model  # a loaded model's layers must be built as they were
         # Saved, so that a file outlives a change of defaults.
         self.policy_defaults = self._policy_defaults() | self._extractor_defaults()
         self.steps_seen = 0  # unlike num_timesteps, no call to learn() resets it
@@ -259,7 +260,7 @@ class BaseDQN(DQN):
 
     def _extractor_defaults(self) -> dict[str, Any]:
         policy: Any = self.policy_class
-        if self.env is None or not hasattr(policy, "default_extractor"):
+        if not self._is_new or self.env is None or not hasattr(policy, "default_extractor"):
             return {}
         space, given = self.observation_space, self.policy_kwargs
         kind = given.get("features_extractor_class", policy.default_extractor(space))
@@ -284,7 +285,7 @@ class BaseDQN(DQN):
         return {}
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "learner", "_rng", "_picks_device"]
+        return [*super()._excluded_save_params(), "learner", "_rng", "_picks_device", "_is_new"]
 
     def _check_saved_format(self) -> None:
         if self.format_version > FORMAT_VERSION:

@@ -12,7 +12,18 @@ from stable_baselines3.common.type_aliases import GymEnv
 from torch import nn
 
 from gym_hardexplore.checks import check_arguments, check_choice, check_flag, check_number
-from sb3_ext.agents.extractors import SmallImageExtractor, has_large_images
+from sb3_ext.agents.defaults import (
+    NO_BONUS,
+    NOVELTY_DEFAULTS,
+    PAIR_BONUS,
+    STATE_BONUS,
+    TWO_VALUE_APPROX_RND,
+    TWO_VALUE_DEFAULTS,
+    TWO_VALUE_PAIR_BONUS,
+    TWO_VALUE_STATE_BONUS,
+    defaults_for,
+)
+from sb3_ext.agents.extractors import SmallImageExtractor
 from sb3_ext.agents.loops import EpisodeCounts
 from sb3_ext.agents.policies import MlpPolicy
 from sb3_ext.agents.two_values import TwoValueCore
@@ -21,46 +32,13 @@ from sb3_ext.bonuses.base import Bonus, checked_values, default_arguments
 from sb3_ext.bonuses.count import CountBonus
 from sb3_ext.bonuses.rnd import RND
 from sb3_ext.buffers import Windows
-from sb3_ext.observations import ObservationBatch, check_observation_space
+from sb3_ext.images import has_channels_last
+from sb3_ext.observations import ObservationBatch
 
 BONUSES: dict[str, type[Bonus]] = {"approx_rnd": ApproxRND, "rnd": RND, "count": CountBonus}
 
-# What the coefficients that are left as None become, by the kind of bonus.
-NO_BONUS = {"action_coef": 0.0, "bootstrap_coef": 0.0, "reward_coef": 0.0, "loop_penalty": 0.0}
-PAIR_BONUS = NO_BONUS | {"action_coef": 3.0, "bootstrap_coef": 3.0, "loop_penalty": 0.2}
-STATE_BONUS = NO_BONUS | {"reward_coef": 0.1, "loop_penalty": 0.1}
-
-# With two values: the coefficients, the options of approximate RND, and the arguments of BaseDQN.
-TWO_VALUE_PAIR_BONUS = PAIR_BONUS | {"action_coef": 1.0, "bootstrap_coef": 1.0}
-TWO_VALUE_STATE_BONUS = STATE_BONUS | {"loop_penalty": 0.2}
-TWO_VALUE_APPROX_RND = {"k": 4, "n_replayed": 1}
-TWO_VALUE_DEFAULTS = {
-    "learning_rate": 1e-3,
-    "tau": 0.02,
-    "gamma": 0.99,
-    "n_steps": 8,
-    "exploration_final_eps": 0.01,
-    "double_q": False,
-    "advantage_coef": 0.8,
-    "loss": "huber",
-    "recent_fraction": 0.25,
-    "input_scale": 1.0,
-}
-NOVELTY_DEFAULTS = {"distinct_fraction": 0.5}
-# Larger observations cost more to learn from, so they get fewer updates, and are easier to overfit to.
-MAX_SHORT_OBSERVATION = 256
-LONG_OBSERVATION_DEFAULTS = {"train_freq": 2, "input_decay": 0.2}
-LARGE_IMAGE_DEFAULTS = {"batch_size": 32, "train_freq": 4, "learning_rate": 2.5e-4}
-
 # The bonus catches up on the warm-up's transitions this many at a time.
 CATCH_UP_SIZE = 8
-
-
-def _defaults_for(space: spaces.Space) -> dict[str, Any]:
-    check_observation_space(space)
-    if has_large_images(space):
-        return LARGE_IMAGE_DEFAULTS
-    return LONG_OBSERVATION_DEFAULTS if spaces.flatdim(space) > MAX_SHORT_OBSERVATION else {}
 
 
 class BonusDQN(TwoValueCore):
@@ -111,7 +89,8 @@ class BonusDQN(TwoValueCore):
         two_values = bonus is not None if two_values is None else two_values
         if two_values:
             env = None if env is None else maybe_make_env(env, kwargs.get("verbose", 0))
-            by_size = {} if env is None else _defaults_for(env.observation_space)
+            is_loading = not kwargs.get("_init_setup_model", True)  # an older file must not gain a default
+            by_size = {} if env is None or is_loading else defaults_for(env.observation_space)
             kwargs = TWO_VALUE_DEFAULTS | ({} if bonus is None else NOVELTY_DEFAULTS) | by_size | kwargs
         super().__init__(policy, env, two_values=two_values, **kwargs)
 
@@ -176,19 +155,28 @@ class BonusDQN(TwoValueCore):
             extractor = extractor.flatten  # a bonus can recognise torch's own layer
         network = nn.Sequential(source.scaler, extractor, *source.q_net)
         if kind in BONUSES.values():
-            defaults = default_arguments(kind)
-            if kind is ApproxRND and self.two_values:
-                defaults |= TWO_VALUE_APPROX_RND
-            if kind is RND and isinstance(self.observation_space, spaces.Box):
-                defaults["convolutional"] = any(isinstance(layer, nn.Conv2d) for layer in network.modules())
-                if isinstance(extractor, SmallImageExtractor):
-                    defaults["channels_last"] = extractor.cnn.channels_last
-            self.bonus_kwargs = defaults | self.bonus_kwargs
+            self.bonus_kwargs = (
+                default_arguments(kind) | self._suited_arguments(kind, network) | self.bonus_kwargs
+            )
         example = self._batch([bytes(self.replay_buffer.codec.dense_bytes)]).unnormalised().inputs
         bonus = kind.for_agent(
             self.observation_space, self.action_space, network, example, **self.bonus_kwargs
         )
         return bonus.to(self.device)
+
+    def _suited_arguments(self, kind: type[Bonus], network: nn.Sequential) -> dict[str, Any]:
+        """Those in which a shipped bonus follows the agent."""
+        if kind is ApproxRND and self.two_values:
+            return TWO_VALUE_APPROX_RND
+        if kind is not RND or not isinstance(self.observation_space, spaces.Box):
+            return {}
+        suited = {"convolutional": any(isinstance(layer, nn.Conv2d) for layer in network.modules())}
+        given, extractor = self.bonus_kwargs, network[1]
+        if isinstance(extractor, SmallImageExtractor):
+            suited["channels_last"] = extractor.cnn.channels_last
+        elif self._is_new and given.get("convolutional") and "channels_last" not in given:
+            suited["channels_last"] = has_channels_last(self.observation_space, "bonus_kwargs")
+        return suited
 
     def _resolve_coefficients(self) -> None:
         bonus = self.bonus

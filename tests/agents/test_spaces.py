@@ -8,7 +8,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from torch import nn
 
 from gym_hardexplore import make
-from sb3_ext import IntrinsicRewardWrapper, UniqueStateVisitCallback
+from sb3_ext import RNDDQN, IntrinsicRewardWrapper, UniqueStateVisitCallback
 from sb3_ext.agents.learners import CompiledLearner
 from sb3_ext.images import has_channels_last
 from sb3_ext.networks import SmallCNN
@@ -103,7 +103,7 @@ def test_a_space_that_sb3_cannot_read_is_refused_with_a_remedy_that_works(space,
     ("shape", "is_last"),
     [
         *((shape, True) for shape in [(10, 10, 16), (10, 10, 4), (7, 7, 20), (4, 4, 16), (21, 16, 3)]),
-        *((shape, False) for shape in [(16, 10, 10), (1, 24, 24), (3, 8, 64), (20, 6, 7), (9, 9), (1, 1, 1)]),
+        *((shape, False) for shape in [(16, 10, 10), (1, 24, 24), (3, 8, 64), (20, 6, 7), (9, 9), (1, 1, 5)]),
     ],
 )
 def test_the_channels_are_found(shape, is_last):
@@ -127,12 +127,15 @@ def test_a_stack_of_boards_is_convolved_over_the_board(agent, small, noise_env, 
     assert channels_convolved(model) == channels_convolved(model.load(tmp_path / "model")) == {(16, True)}
 
 
-def test_a_cube_asks_unless_it_is_an_adapters(small, noise_env):
+def test_a_cube_asks_unless_it_is_an_adapters(small, noise_env, tmp_path):
     env = noise_env(spaces.Box(0, 1, (10, 10, 10), bool))
     with pytest.raises(ValueError, match="give channels_last"):
         small("rnd", env, policy="CnnPolicy")
     answer = {"features_extractor_kwargs": {"channels_last": True}}
-    assert channels_convolved(small("rnd", env, policy="CnnPolicy", policy_kwargs=answer)) == {(10, True)}
+    small("rnd", env, policy="CnnPolicy", policy_kwargs=answer).save(tmp_path / "model")
+    assert channels_convolved(RNDDQN.load(tmp_path / "model", env)) == {(10, True)}
+    with pytest.raises(ValueError, match=r"give channels_last.*bonus_kwargs"):
+        small("rnd", env, bonus_kwargs={"convolutional": True})
     assert channels_convolved(small("rnd", make("MinAtar/Seaquest-v1"), policy="CnnPolicy")) == {(10, False)}
 
 

@@ -309,3 +309,12 @@ def test_an_environment_that_reuses_its_array_has_its_last_state_counted(agent):
 def test_an_environment_that_reuses_its_array_has_its_last_state_stored(small):
     buffer = small("dqn", ReusingCorridor(), learning_starts=200).learn(200).replay_buffer
     assert set(buffer.next_observations[buffer.rewards[:200] == 1].argmax(1)) == {5}
+
+
+def test_an_untrained_model_of_the_first_format_gains_no_default_from_its_space(small, tmp_path):
+    env = gym.make("RandomMaze-v0")
+    model = small("approx-rnd", env, two_values=False)
+    model.format_version = 1
+    model.save(tmp_path / "model", exclude=list(TwoValueCore.__init__.__kwdefaults__))
+    loaded = ApproxRNDDQN.load(tmp_path / "model", env)
+    assert (loaded.two_values, loaded.input_decay) == (False, 0)
