@@ -1,4 +1,4 @@
-"""Memory on large images, and speed and memory over a long run: the last tables of docs/speed.md."""
+"""Memory on large images, and speed and memory over a long run: see docs/speed.md."""
 
 import argparse
 import pickle

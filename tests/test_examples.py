@@ -94,5 +94,5 @@ def test_the_measures_of_memory_and_slowing_down():
 
 
 def test_montezumas_rooms_are_counted(capsys):
-    runpy.run_path(str(EXAMPLES / "montezuma.py"))["main"](steps=10, seed=0, episodes=1)
-    assert re.search(r"step 10: rooms 1, .*\ngreedy score 0\n", capsys.readouterr().out)
+    runpy.run_path(str(EXAMPLES / "montezuma.py"))["main"](steps=20, seed=0, episodes=1)
+    assert re.search(r"step 20: rooms 1, .*\ngreedy score 0\n", capsys.readouterr().out)
