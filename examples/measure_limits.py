@@ -54,7 +54,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=["images", "long-run"])
     parser.add_argument(
-        "--agents", nargs="+", default=[name for name in AGENTS if name not in CLASSIC_AGENTS]
+        "--agents",
+        nargs="+",
+        default=[name for name in AGENTS if name not in CLASSIC_AGENTS and "ppo" not in name],
     )
     parser.add_argument("--steps", type=int, default=200_000)
     options = parser.parse_args()

@@ -58,19 +58,42 @@ def without_numpy(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
+def plain_data(value: Any) -> Any:
+    """``value`` in a form that JSON can hold."""
+    if isinstance(value, dict):
+        return {key: plain_data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain_data(item) for item in value]
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, type):
+        return f"{value.__module__}:{value.__qualname__}"
+    return value if value is None or isinstance(value, bool | int | float | str) else repr(value)
+
+
 def argument_names(target: Callable[..., Any]) -> list[str]:
     """The keyword arguments of ``target``, following a class's ``**kwargs`` up to its parents."""
+    return list(_parameters(target))
+
+
+def argument_defaults(target: Callable[..., Any]) -> dict[str, Any]:
+    """Those of ``argument_names`` that have a default, with it."""
+    return {name: p.default for name, p in _parameters(target).items() if p.default is not p.empty}
+
+
+def _parameters(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     functions = [target]
     if isinstance(target, type):
         functions = [vars(cls)["__init__"] for cls in target.__mro__[:-1] if "__init__" in vars(cls)]
-    names: dict[str, None] = {}
+    found: dict[str, inspect.Parameter] = {}
     for function in functions:
         parameters = inspect.signature(function).parameters.values()
-        named = (p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
-        names.update(dict.fromkeys(named))
+        for p in parameters:
+            if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) and p.name != "self":
+                found.setdefault(p.name, p)
         if all(p.kind != p.VAR_KEYWORD for p in parameters):
             break
-    return [name for name in names if name != "self"]
+    return found
 
 
 def check_arguments(owner: str, given: Iterable[str], target: Callable[..., Any]) -> None:

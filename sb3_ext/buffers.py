@@ -1,5 +1,6 @@
 """The replay buffer of every deep agent."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_ext.formats import check_format
 from sb3_ext.memory import check_memory
 from sb3_ext.observations import KEY_OVERHEAD, ObservationCodec
 from sb3_ext.pair_groups import Pair, PairGroups
@@ -59,6 +61,8 @@ class TransitionBuffer(ReplayBuffer):
     :param reward_noise: standard deviation of each member's noise on a reward
     """
 
+    earned: np.ndarray | None = None  # each transition's bonus, if its agent's is stored when earned
+
     def __init__(
         self,
         buffer_size: int,
@@ -104,15 +108,12 @@ class TransitionBuffer(ReplayBuffer):
         self._start_transient_state()
 
     def __getstate__(self) -> dict[str, Any]:
-        transient = ("codec", "rng", "n_added", "all_keys", "hashes", "_shared", "_groups")
+        transient: tuple[str, ...] = ("codec", "rng", "n_added", "all_keys", "hashes", "_shared", "_groups")
+        transient += "denoiser", "plain_keys", "plain_hashes"
         return {name: value for name, value in vars(self).items() if name not in transient}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["format_version"] > FORMAT_VERSION:
-            raise ValueError(
-                f"this replay buffer has format {state['format_version']}, and this release reads up to "
-                f"{FORMAT_VERSION}; upgrade gym-hardexplore"
-            )
+        check_format("this replay buffer", state["format_version"], FORMAT_VERSION)
         vars(self).update(state, format_version=FORMAT_VERSION)
         self._start_transient_state()
 
@@ -128,7 +129,20 @@ class TransitionBuffer(ReplayBuffer):
         self.rng = np.random.default_rng()  # an agent puts its own here
         self.n_added = (self.pos + self.full * self.buffer_size) * self.n_envs  # at least, if it was loaded
         self._shared: dict[bytes, bytes] = {}
+        self.set_denoiser(None)
+
+    def set_denoiser(self, denoiser: Callable[[bytes], bytes] | None) -> None:
+        """``plain_keys`` and ``plain_hashes`` follow ``all_keys`` and ``hashes``, through ``denoiser``."""
+        self.denoiser, self.plain_keys, self.plain_hashes = denoiser, self.all_keys, self.hashes
         self._groups: PairGroups | None = None  # built when first drawn from
+        if denoiser is not None:
+            self.plain_keys, self.plain_hashes = self.all_keys.copy(), self.hashes.copy()
+            self._denoise(range(self.size() * self.n_envs), denoiser)
+
+    def _denoise(self, indices: range, denoiser: Callable[[bytes], bytes]) -> None:
+        for place in (*indices, *(index + self.keys.size for index in indices)):
+            key = denoiser(self.all_keys.item(place))
+            self.plain_keys[place], self.plain_hashes[place] = self._shared.setdefault(key, key), hash(key)
 
     def check_fits(self, observation_bytes: int) -> None:
         """Refuse a buffer that would outgrow the memory if no observation ever repeated."""
@@ -185,12 +199,33 @@ class TransitionBuffer(ReplayBuffer):
             self.masks[row] = self.rng.random(self.masks.shape[1:]) < self.mask_prob
         if self.noise is not None:
             self.noise[row] = self.rng.normal(0, self.reward_noise, self.noise.shape[1:])
+        if self.earned is not None:
+            self.earned[row] = 0
+        if self.denoiser is not None:
+            self._denoise(indices, self.denoiser)
         if self._groups is not None:
             for index in indices:
                 self._groups.add(self._pair(index), index)
         self.n_added += self.n_envs
         self.pos = (row + 1) % self.buffer_size
         self.full = self.full or self.pos == 0
+
+    def earn(self, indices: np.ndarray, bonuses: np.ndarray) -> None:
+        """Store these transitions' bonuses."""
+        if self.earned is None:
+            self.earned = np.zeros_like(self.rewards)
+        self.earned.put(indices, bonuses)
+
+    def member_rewards(self, indices: np.ndarray) -> np.ndarray:
+        """These transitions' rewards, shaped (batch, 1), or (batch, members) with each one's noise."""
+        rewards = self.rewards.take(indices)[:, None]
+        return rewards if self.noise is None else rewards + self.noise.reshape(-1, self.n_members)[indices]
+
+    def member_masks(self, indices: np.ndarray) -> np.ndarray | None:
+        """1 where a member learns from one of these transitions, shaped (batch, members)."""
+        if self.masks is None:
+            return None
+        return self.masks.reshape(-1, self.n_members)[indices].astype(np.float32)
 
     def newest(self, count: int) -> np.ndarray:
         """Flat indices of the last ``count`` transitions (or all, if fewer), oldest first."""
@@ -273,7 +308,7 @@ class TransitionBuffer(ReplayBuffer):
         self._groups, self.n_added = None, 0
 
     def _pair(self, index: int) -> Pair:
-        return self.keys.item(index), self.actions.item(index)
+        return self.plain_keys.item(index), self.actions.item(index)
 
     def _grouped(self) -> PairGroups:
         if self._groups is None:

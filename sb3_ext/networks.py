@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from torch import nn
 from torch.func import functional_call, stack_module_state, vmap
 
@@ -87,6 +88,21 @@ class DictScaler(nn.Module):
         return {name: part(inputs[name]) for name, part in zip(self.names, self.parts, strict=True)}
 
 
+def scaler_for(space: spaces.Space, size: float | None) -> Any:
+    """The scaler of these observations. Without a ``size`` it leaves them as they are."""
+
+    def widths(part: Any) -> th.Tensor:
+        if isinstance(part, spaces.Box):
+            return th.tensor(part.high).float() - th.tensor(part.low).float()
+        return th.ones(part.shape if isinstance(part, spaces.MultiBinary) else spaces.flatdim(part))
+
+    if size is None:
+        return nn.Identity()
+    if isinstance(space, spaces.Dict):
+        return DictScaler({name: widths(part) for name, part in space.items()}, size)
+    return InputScaler(widths(space), size)
+
+
 class RunningMoments(nn.Module):
     """The mean and variance of every row seen so far, however the rows were split into batches."""
 
@@ -116,6 +132,11 @@ class RunningMoments(nn.Module):
     def divide(self, values: th.Tensor) -> th.Tensor:
         """``values`` over the standard deviation, or as they are while all rows so far have been alike."""
         return values / th.where(self.variance > (1e-3 * self.mean) ** 2, self.std, 1.0)
+
+    def normalise(self, rows: th.Tensor) -> th.Tensor:
+        """``update``, then ``divide``."""
+        self.update(rows)
+        return self.divide(rows)
 
 
 class LeakyReLU(nn.LeakyReLU):

@@ -20,8 +20,8 @@ class NamedAgent:
         return AGENTS[self.name].load_class().load(*args, **kwargs)
 
 
-# "dqn" is left out, so that it still means the stock agent in the Zoo.
-ALGOS = {name: NamedAgent(name) for name in AGENTS if name not in (*CLASSIC_AGENTS, "dqn")}
+# "dqn" and "ppo" are left out, so that they still mean the stock agents in the Zoo.
+ALGOS = {name: NamedAgent(name) for name in AGENTS if name not in (*CLASSIC_AGENTS, "dqn", "ppo")}
 
 # Read by `--conf-file sb3_ext.zoo`. Learning settings stay in the constructors and presets.toml.
 hyperparams: dict[str, dict[str, Any]] = {

@@ -231,7 +231,7 @@ def test_files_that_cannot_be_used_say_why(tmp_path, monkeypatch):
     ("arguments", "message"),
     [
         ({"bonus": "cuont"}, "did you mean 'count'"),
-        ({"bonus": "approx_rnd"}, "needs a Q-network"),
+        ({"bonus": "approx_rnd", "bonus_kwargs": {"features": "live"}}, "no Q-network"),
         ({"bonus": Bonus()}, "not an instance"),
         ({"bonus_kwargs": {"embeding_size": 3}}, "did you mean 'embedding_size'"),
         ({"coef": -1}, "coef must be"),

@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from gym_hardexplore.checks import check_choice, check_flag, check_integer
+from gym_hardexplore.checks import check_choice, check_flag, check_integer, check_number
 from gym_hardexplore.envs.base import MAX_SEED, DrawnEnv
 from gym_hardexplore.envs.finite import FiniteEnv, TabularModel, deterministic_model
 from gym_hardexplore.envs.maze_layout import BENCHMARK, MAX_SIDE, MOVES, PITCH, generate_layout, parse_layout
@@ -26,6 +26,10 @@ class RandomMaze(DrawnEnv, FiniteEnv):
     Episode: terminates at the goal, and is truncated after ``horizon`` steps (by default 250, or twice
     the shortest path if that is more). Its last ``info["is_success"]`` says which.
 
+    Two kinds of noise can be added to what is observed: ``noise`` is the standard deviation of a Gaussian
+    on every pixel, clipped to the pixel's range, and ``television`` is how many wall pixels, the first in
+    reading order, are redrawn uniformly at each step.
+
     The maze is the benchmark, unless ``layout_seed`` draws one of ``cells`` x ``cells`` rooms or
     ``layout`` gives one as text, whose characters ``symbols`` can name: ``{"wall": "%", "start": "P"}``.
     State ids run in reading order; ``positions`` holds their cells.
@@ -42,6 +46,8 @@ class RandomMaze(DrawnEnv, FiniteEnv):
         obs_dtype: str = "float32",
         render_mode: str | None = None,
         symbols: Mapping[str, str] | None = None,
+        noise: float = 0.0,
+        television: int = 0,
     ) -> None:
         rng = np.random.RandomState(check_integer("mapping_seed", mapping_seed, 0, MAX_SEED))
         randomise = check_flag("randomise_actions", randomise_actions)
@@ -62,6 +68,9 @@ class RandomMaze(DrawnEnv, FiniteEnv):
         super().__init__(len(MOVES), int(horizon), render_mode)
 
         self.walls = maze.walls
+        self.noise = check_number("noise", noise, 0, 1)
+        self.television = check_integer("television", television, 0, int(self.walls.sum()))
+        self._screen = np.flatnonzero(self.walls)[: self.television]
         self.positions = sorted(maze.distances)
         self.n_states = len(self.positions)
         ids = {cell: state for state, cell in enumerate(self.positions)}
@@ -114,7 +123,17 @@ class RandomMaze(DrawnEnv, FiniteEnv):
         info = {"state_id": self._state}
         if not self._running:
             info["is_success"] = self._state == self.goal_id
-        return self._image(self._state), info
+        return self._with_noise(self._image(self._state)), info
+
+    def _with_noise(self, image: np.ndarray) -> np.ndarray:
+        if not (self.noise or self.television):
+            return image
+        shares = image / self._brightest
+        if self.noise:
+            shares += self.np_random.normal(0, self.noise, image.shape)
+        shares.put(self._screen, self.np_random.random(self.television))
+        values = shares.clip(0, 1) * self._brightest
+        return (values.round() if image.dtype == np.uint8 else values).astype(image.dtype)
 
 
 def _choose_drawing(layout: str | None, layout_seed: int | None, cells: int) -> str:

@@ -1,4 +1,4 @@
-"""What a deep agent is made of: its settings, its parts, and how they are saved."""
+"""What a deep agent is made of: its parts, and how they are saved."""
 
 import copy
 import io
@@ -12,20 +12,20 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3 import DQN, dqn
-from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.save_util import load_from_pkl
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from stable_baselines3.common.type_aliases import MaybeCallback
 from threadpoolctl import ThreadpoolController
 
-from gym_hardexplore.checks import argument_names, check_choice, check_number, without_numpy
+from gym_hardexplore.checks import argument_names, check_number, plain_data
 from sb3_ext.agents.extractors import extractor_defaults
 from sb3_ext.agents.learners import Learner, make_learner
 from sb3_ext.agents.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_ext.agents.registry import merged
-from sb3_ext.agents.validation import check_settings, check_spaces
+from sb3_ext.agents.settings import STOCK_POLICIES, DQNSettings
+from sb3_ext.agents.validation import check_settings
 from sb3_ext.buffers import TransitionBuffer
+from sb3_ext.formats import check_format
 from sb3_ext.networks import CPU
 from sb3_ext.observations import ObservationCodec
 
@@ -33,27 +33,10 @@ FORMAT_VERSION = 2
 DEFAULT_BUFFER_SIZE = 200_000
 DEFAULT_IMAGE_BUFFER_BYTES = 2 * 10**9
 READING_SETTINGS = ("n_steps", "gamma", "recent_fraction", "recent_steps", "distinct_fraction")
-STOCK_POLICIES: dict[Any, type[MlpPolicy]] = {
-    dqn.MlpPolicy: MlpPolicy,
-    dqn.CnnPolicy: CnnPolicy,
-    dqn.MultiInputPolicy: MultiInputPolicy,
-}
 
 
-class BaseDQN(DQN):
-    """Stable-Baselines3's DQN arguments, with defaults for exploration, and these besides.
-
-    :param buffer_size: None is 200,000, or as many images as fit in 2 GB if that is fewer
-    :param gradient_steps: None is one for each parallel env at construction, to keep the update rate
-    :param double_q: let the online network choose the action in the target
-    :param advantage_coef: share of the action gap taken off the target (Bellemare et al. 2016)
-    :param loss: ``"mse"`` or ``"huber"``, which all but ignores rare large errors such as a fatal step's
-    :param recent_fraction: share of each batch drawn from the last ``recent_steps`` transitions
-    :param distinct_fraction: share of the rest drawn evenly over distinct (observation, action) pairs
-    :param input_scale: root mean square of the centred inputs, as measured over the first
-        ``learning_starts`` steps; None leaves the inputs as they are
-    :param device: ``"auto"`` is the CPU for a network that the compiled learner takes, or else any GPU
-    """
+class BaseDQN(DQNSettings):
+    """What every deep agent shares. ``DQNSettings`` describes its arguments."""
 
     policy_aliases: ClassVar[dict[str, Any]] = {
         "MlpPolicy": MlpPolicy,
@@ -67,89 +50,14 @@ class BaseDQN(DQN):
     replay_buffer: TransitionBuffer
     action_space: spaces.Discrete
 
-    def __init__(
-        self,
-        policy: str | type[MlpPolicy],
-        env: GymEnv | str | None,
-        *,
-        learning_rate: float | Schedule = 5e-4,
-        buffer_size: int | None = None,
-        learning_starts: int = 200,
-        batch_size: int = 64,
-        tau: float = 1.0,
-        gamma: float = 0.98,
-        train_freq: int | tuple[int, str] = 1,
-        gradient_steps: int | None = None,
-        replay_buffer_class: type[TransitionBuffer] | None = None,
-        replay_buffer_kwargs: dict[str, Any] | None = None,
-        optimize_memory_usage: bool = False,
-        n_steps: int = 2,
-        target_update_interval: int = 4,
-        exploration_fraction: float = 0.0,
-        exploration_initial_eps: float = 1.0,
-        exploration_final_eps: float = 0.02,
-        max_grad_norm: float = 10.0,
-        double_q: bool = True,
-        advantage_coef: float = 0.7,
-        loss: str = "mse",
-        recent_fraction: float = 0.5,
-        recent_steps: int = 500,
-        distinct_fraction: float = 0.0,
-        input_scale: float | None = 0.5,
-        stats_window_size: int = 100,
-        tensorboard_log: str | None = None,
-        policy_kwargs: dict[str, Any] | None = None,
-        verbose: int = 0,
-        seed: int | None = None,
-        device: th.device | str = "auto",
-        _init_setup_model: bool = True,
-    ) -> None:
-        if env is not None:
-            env = maybe_make_env(env, verbose)
-            check_spaces(type(self).__name__, env)
-        if isinstance(policy, str):
-            check_choice("policy", policy, self.policy_aliases)
-        super().__init__(
-            STOCK_POLICIES.get(policy, policy),
-            env,  # type: ignore[arg-type]
-            learning_rate=learning_rate,
-            buffer_size=buffer_size,  # type: ignore[arg-type]
-            learning_starts=learning_starts,
-            batch_size=batch_size,
-            tau=tau,
-            gamma=gamma,
-            train_freq=tuple(train_freq) if isinstance(train_freq, list) else train_freq,
-            gradient_steps=gradient_steps,  # type: ignore[arg-type]
-            replay_buffer_class=replay_buffer_class or TransitionBuffer,
-            replay_buffer_kwargs=replay_buffer_kwargs,
-            optimize_memory_usage=optimize_memory_usage,
-            n_steps=n_steps,
-            target_update_interval=target_update_interval,
-            exploration_fraction=exploration_fraction,
-            exploration_initial_eps=exploration_initial_eps,
-            exploration_final_eps=exploration_final_eps,
-            max_grad_norm=max_grad_norm,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            _init_setup_model=False,
-        )
-        self.double_q, self.advantage_coef, self.loss = double_q, advantage_coef, loss
-        self.recent_fraction, self.recent_steps = recent_fraction, recent_steps
-        self.distinct_fraction, self.input_scale = distinct_fraction, input_scale
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self.format_version, self.family = FORMAT_VERSION, self.FAMILY
-        for name in vars(self).keys() & argument_names(type(self)):
-            setattr(self, name, without_numpy(getattr(self, name)))
-        self._is_new = _init_setup_model  # a loaded model's layers must be built as they were
         # Saved, so that a file outlives a change of defaults.
         self.policy_defaults = self._policy_defaults() | self._extractor_defaults()
         self.steps_seen = 0  # unlike num_timesteps, no call to learn() resets it
         self.warmed_up = False
-        self._picks_device = device == "auto"
-        if _init_setup_model:
+        if self._is_new:
             self._setup_model()
 
     def learn(
@@ -175,7 +83,7 @@ class BaseDQN(DQN):
         settings["policy"] = self.policy_class.__name__
         settings["train_freq"] = [frequency.frequency, frequency.unit.value]
         settings["policy_kwargs"] = {"net_arch": self.policy.net_arch, **self._full_policy_kwargs()}
-        return _plain(settings | self._saved_settings())
+        return plain_data(settings | self._saved_settings())
 
     @classmethod
     def load(cls, path: str | Path | io.BufferedIOBase, *args: Any, **kwargs: Any) -> Self:
@@ -288,11 +196,7 @@ class BaseDQN(DQN):
         return [*super()._excluded_save_params(), "learner", "_rng", "_picks_device", "_is_new"]
 
     def _check_saved_format(self) -> None:
-        if self.format_version > FORMAT_VERSION:
-            raise ValueError(
-                f"this model has format {self.format_version}, and this release reads up to "
-                f"{FORMAT_VERSION}; upgrade gym-hardexplore"
-            )
+        check_format("this model", self.format_version, FORMAT_VERSION)
         if self.policy_class in STOCK_POLICIES:
             raise ValueError("this file holds a stock DQN; load it with stable_baselines3.DQN.load")
         if self.family != self.FAMILY:
@@ -313,15 +217,3 @@ def _default_buffer_size(space: spaces.Space) -> int:
     if any(len(part.shape or ()) >= 3 for part in parts):
         return min(DEFAULT_BUFFER_SIZE, DEFAULT_IMAGE_BUFFER_BYTES // ObservationCodec(space).dense_bytes)
     return DEFAULT_BUFFER_SIZE
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, np.generic):
-        return value.item()
-    if isinstance(value, type):
-        return f"{value.__module__}:{value.__qualname__}"
-    return value if value is None or isinstance(value, bool | int | float | str) else repr(value)

@@ -1,81 +1,105 @@
 """Bootstrapped ensembles with random priors (Osband et al. 2016, 2018, 2019)."""
 
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.type_aliases import GymEnv, Schedule
+from gymnasium import spaces
+from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
 from gym_hardexplore.checks import check_integer, check_number, check_positive
-from sb3_ext.agents.core import DQNCore
-from sb3_ext.agents.policies import MlpPolicy
+from sb3_ext.agents.reward_scale import PriorScale
+from sb3_ext.agents.settings import auto, usual_defaults
+from sb3_ext.agents.task_value import TaskValueCore
 from sb3_ext.buffers import Windows
 from sb3_ext.networks import LeakyReLU
 from sb3_ext.observations import ObservationBatch
 
 MAX_MEMBERS = 1000
-NET_ARCH = [50, 50]
+NET_ARCH = [32, 32]
 # Without momentum, Adam can skip the weights of inputs that are zero (see adam_step). With this eps its
 # steps shrink as the errors do; the target's max would add any jitter up into false optimism.
-ADAM_SETTINGS = {"betas": (0.0, 0.999), "eps": 2e-4}
+ADAM_SETTINGS = {"betas": (0.0, 0.999), "eps": 1e-4}
+# How far V(s') may lie beyond what the rewards seen allow, in units. The priors' optimism lives there.
+MARGIN = 3.0
+# So few numbers mostly mean a control task, whose steps are so short that one action matters little.
+MAX_SHORT_OBSERVATION = 16
+SHORT_OBSERVATION_DEFAULTS = {"train_freq": 4, "cut_trace": 0.8, "learning_rate": 2e-3}
+
+UNBOUNDED_DEFAULTS = {
+    "n_members": 20,
+    "prior_scale": 5.0,
+    "learning_rate": 1e-3,
+    "batch_size": 128,
+    "n_steps": 1,
+    "advantage_coef": 0.0,
+    "recent_fraction": 0.0,
+    "distinct_fraction": 1.0,
+    "loop_penalty": 0.0,
+}
 
 
-class BootstrappedDQN(DQNCore):
+@dataclass(eq=False, repr=False)
+class BootstrappedDQN(TaskValueCore):
     """An ensemble Q_k = f_k + prior_scale p_k, whose members take turns to act for an episode.
 
-    It takes ``BaseDQN``'s arguments too; those named below only have other defaults.
+    ``TaskValueCore`` and ``DQNSettings`` describe the other arguments.
 
     :param n_members: size of the ensemble
-    :param prior_scale: weight of each member's frozen random network p_k
+    :param prior_scale: weight of each member's frozen random network p_k, whose outputs are about 0.4 units
     :param prior_l2: each member's loss gains prior_l2 |weights - its initial weights|^2
     :param mask_prob: chance that a member learns from a transition
     :param reward_noise: standard deviation of the noise that each member sees on each reward
+    :param bounded: False is the first release's learner, whose values can diverge, with all its defaults
+    :param train_freq: 4 if an observation has at most 16 numbers. ``cut_trace`` is then 0.8, and
+        ``learning_rate`` 0.002
+    :param loop_cost: it applies only once some episode has done better than another
     """
 
     FAMILY = "BootstrappedDQN"
+    SWITCH = "bounded"
 
-    def __init__(
-        self,
-        policy: str | type[MlpPolicy],
-        env: GymEnv | str | None,
-        n_members: int = 20,
-        prior_scale: float = 5.0,
-        prior_l2: float = 0.0,
-        mask_prob: float = 1.0,
-        reward_noise: float = 0.0,
-        *,
-        learning_rate: float | Schedule = 1e-3,
-        batch_size: int = 128,
-        gamma: float = 0.99,
-        n_steps: int = 1,
-        exploration_final_eps: float = 0.0,
-        double_q: bool = False,
-        advantage_coef: float = 0.0,
-        recent_fraction: float = 0.0,
-        distinct_fraction: float = 1.0,
-        **kwargs: Any,
-    ) -> None:
-        self.n_members, self.prior_scale, self.prior_l2 = n_members, prior_scale, prior_l2
-        self.mask_prob, self.reward_noise = mask_prob, reward_noise
+    n_members: int = auto(10)
+    prior_scale: float = auto(2.0)
+    prior_l2: float = 0.0
+    mask_prob: float = 1.0
+    reward_noise: float = 0.0
+    _: KW_ONLY
+    bounded: bool = True
+    learning_rate: float | Schedule = auto(1e-3)
+    batch_size: int = auto(64)
+    gamma: float = 0.99
+    train_freq: Any = auto(1)
+    n_steps: int = auto(8)
+    target_update_interval: int = auto(8)
+    exploration_final_eps: float = 0.0
+    double_q: bool = False
+    advantage_coef: float = auto(0.5)
+    loss: str = auto("huber")
+    recent_fraction: float = auto(0.25)
+    distinct_fraction: float = auto(0.5)
+    input_scale: float | None = auto(1.0)
+    loop_penalty: float = auto(0.4)
+    trace: float = auto(0.9)
+    cut_trace: float = auto(0.0)
+    centre_rewards: bool = auto(False)
+
+    def __post_init__(self) -> None:
         self.turns_taken = 0
-        super().__init__(
-            policy,
-            env,
-            learning_rate=learning_rate,
-            batch_size=batch_size,
-            gamma=gamma,
-            n_steps=n_steps,
-            exploration_final_eps=exploration_final_eps,
-            double_q=double_q,
-            advantage_coef=advantage_coef,
-            recent_fraction=recent_fraction,
-            distinct_fraction=distinct_fraction,
-            **kwargs,
+        super().__post_init__()
+
+    def _suited_defaults(self) -> dict[str, Any]:
+        if not self.bounded:
+            return usual_defaults(TaskValueCore) | UNBOUNDED_DEFAULTS
+        is_short = (
+            self._is_new and self.env and spaces.flatdim(self.env.observation_space) <= MAX_SHORT_OBSERVATION
         )
+        return SHORT_OBSERVATION_DEFAULTS if is_short else {}
 
     def member_q_values(self, observation: Any) -> np.ndarray:
         """Every member's Q for one observation or a batch: (..., members, actions)."""
-        return self._inspect(self.q_net.member_values, observation)
+        return self._in_rewards(self._inspect(self.q_net.member_values, observation))
 
     def q_spread(self, observation: Any) -> np.ndarray:
         """The standard deviation of Q over the members: (..., actions)."""
@@ -83,22 +107,25 @@ class BootstrappedDQN(DQNCore):
 
     def dump_logs(self) -> None:
         if self.warmed_up:
-            values = self.learner.values(self._recent_observations())
+            values = self._in_rewards(self.learner.values(self._recent_observations()))
             self.logger.record("exploration/q_spread", values.std(1).mean().item())
         super().dump_logs()
 
     def _check_settings(self) -> None:
         super()._check_settings()
         check_integer("n_members", self.n_members, 1, MAX_MEMBERS)
-        for name in ("prior_scale", "prior_l2", "reward_noise"):
+        for name in ("prior_scale", "prior_l2", "reward_noise", "loop_penalty"):
             check_number(name, getattr(self, name), 0)
         check_number("mask_prob", check_positive("mask_prob", self.mask_prob), 0, 1)
 
     def _policy_defaults(self) -> dict[str, Any]:
-        defaults: dict[str, Any] = {"net_arch": list(NET_ARCH), "activation_fn": LeakyReLU}
+        is_bounded = self.bounded and self._is_new  # a file holds its own
+        defaults: dict[str, Any] = (
+            {"net_arch": list(NET_ARCH), "layer_norm": True} if is_bounded else {"net_arch": [50, 50]}
+        )
         if "optimizer_class" not in self.policy_kwargs:
-            defaults["optimizer_kwargs"] = dict(ADAM_SETTINGS)
-        return defaults
+            defaults["optimizer_kwargs"] = ADAM_SETTINGS | ({} if is_bounded else {"eps": 2e-4})
+        return defaults | {"activation_fn": LeakyReLU}
 
     def _policy_settings(self) -> dict[str, Any]:
         return super()._policy_settings() | {"n_members": self.n_members, "prior_scale": self.prior_scale}
@@ -108,16 +135,41 @@ class BootstrappedDQN(DQNCore):
         return super()._buffer_settings() | own
 
     def _setup_model(self) -> None:
+        if self.format_version == 1:
+            self.loop_penalty = 0.0  # files of that format do not have the setting
         super()._setup_model()
+        if self.bounded:  # LayerNorm would make f's own start as large as a prior
+            self.q_net.scale_output(0.1)
+            self.q_net_target.scale_output(0.1)
         initial = self.q_net.trained_parameters() if self.prior_l2 else []
         self.initial_weights = nn.ParameterList(p.detach().clone() for p in initial).requires_grad_(False)
         self.active_members = np.arange(self.n_envs) % self.n_members
 
+    def _update(self, batch_size: int) -> float:
+        if not self.bounded:
+            return super()._update(batch_size)
+        self._catch_up()
+        return self._update_task(batch_size, self.distinct_fraction)
+
+    def _make_reward_scale(self) -> PriorScale:
+        return PriorScale()
+
+    def _value_bounds(self) -> tuple[float, float]:
+        low, high = self.reward_scale.bounds
+        return low - MARGIN, max(high, MARGIN)
+
+    def _loop_cost(self) -> float:
+        # Nearly every step of a search lies on a loop, so this would keep optimism from travelling far.
+        return self.loop_cost if len(self._episodes.best) else 0.0
+
     def _action_scores(self, observations: ObservationBatch) -> np.ndarray:
         values = self.learner.values(observations)
-        return values[np.arange(len(values)), self.active_members]
+        return self._without_loops(
+            values[np.arange(len(values)), self.active_members], self._plain(observations)
+        )
 
     def _start_episodes(self, envs: np.ndarray) -> None:
+        super()._start_episodes(envs)
         # Taking turns gives each member the longest time to learn from its last episode before its next.
         self.active_members[envs] = (self.turns_taken + np.arange(len(envs))) % self.n_members
         self.turns_taken += len(envs)

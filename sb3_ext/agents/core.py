@@ -10,7 +10,9 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.type_aliases import RolloutReturn
+from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
+from torch.utils._pytree import tree_map
 
 from sb3_ext.agents.base import READING_SETTINGS
 from sb3_ext.agents.epsilon import EpsilonDQN
@@ -73,7 +75,6 @@ class DQNCore(EpsilonDQN):
         windows = buffer.windows(buffer.draw(batch_size))
         first, last = np.ascontiguousarray(windows.indices[:, 0]), windows.indices[:, -1]
         observations, rows, next_rows = self._stored(first, last + buffer.keys.size)
-        masks = buffer.masks
         steps = Steps(
             rows,
             next_rows,
@@ -81,7 +82,7 @@ class DQNCore(EpsilonDQN):
             self._returns(windows).astype(np.float32),
             windows.discounts * ~windows.terminated,
             optimism=self._optimism_at(observations, next_rows),
-            masks=None if masks is None else masks.reshape(-1, buffer.n_members)[first].astype(np.float32),
+            masks=buffer.member_masks(first),
         )
         backup = Backup(self.double_q, self.advantage_coef, self.loss == "huber")
         return self.learner.update(observations, steps, backup, self.max_grad_norm, *self._anchors())
@@ -190,9 +191,15 @@ class DQNCore(EpsilonDQN):
                 )
 
     @th.no_grad()
-    def _inspect(self, function: Callable[[Any], th.Tensor], observation: Any) -> np.ndarray:
+    def _inspect(
+        self, function: Callable[[Any], th.Tensor], observation: Any, denoiser: Any = None
+    ) -> np.ndarray:
         self.policy.set_training_mode(False)
         tensors, is_batch = self.policy.obs_to_tensor(observation)
+        if denoiser is not None and self._vec_normalize_env is None:
+            tensors = obs_as_tensor(
+                denoiser.arrays(tree_map(lambda t: t.cpu().numpy(), tensors)), self.device
+            )
         inputs = preprocess_obs(tensors, self.observation_space, self.policy.normalize_images)
         values = function(inputs).cpu().numpy()
         return values if is_batch else values[0]
@@ -211,15 +218,20 @@ class DQNCore(EpsilonDQN):
         return ObservationBatch(keys, codec, self.device, normaliser, self.policy.normalize_images)
 
     def _stored(
-        self, places: np.ndarray, more: np.ndarray
+        self, places: np.ndarray, more: np.ndarray, plain: bool = False
     ) -> tuple[ObservationBatch, np.ndarray, np.ndarray]:
         """The distinct observations at two lists of places in the buffer's ``all_keys``, and their rows.
 
         One pass then serves a state however often it occurs, as s and as s'.
+
+        :param plain: without their noise
         """
         buffer, table = self.replay_buffer, np.empty((3, len(places) + len(more)), np.int64)
-        count = merge(buffer.hashes, places, more, self.learner.can_merge_rows, table)
-        keys = buffer.all_keys.take(table[1, :count]).tolist()
+        all_keys, hashes = (
+            (buffer.plain_keys, buffer.plain_hashes) if plain else (buffer.all_keys, buffer.hashes)
+        )
+        count = merge(hashes, places, more, self.learner.can_merge_rows, table)
+        keys = all_keys.take(table[1, :count]).tolist()
         batch = HashedBatch(
             keys, buffer.codec, self.device, self._vec_normalize_env, self.policy.normalize_images
         )

@@ -76,7 +76,7 @@ class Episodes:
             self._running[env] = _Running(number)
         episode = self._running[env]
         size, last_steps, outcomes = len(self.revisits), episode.last_steps, episode.outcomes
-        here, after = buffer.hashes.item(index), buffer.hashes.item(index + size)
+        here, after = buffer.plain_hashes.item(index), buffer.plain_hashes.item(index + size)
         pair = here, buffer.actions.item(index)
         if pair in outcomes:
             self._repeats += 1

@@ -17,14 +17,13 @@ from gym_hardexplore.checks import check_flag, check_integer
 from sb3_ext.agents.extractors import DictExtractor, SmallImageExtractor, StridedExtractor, suits_nature_cnn
 from sb3_ext.memory import check_memory
 from sb3_ext.networks import (
-    DictScaler,
     FanOutLinear,
     InputLinear,
     Inputs,
-    InputScaler,
     LeakyReLU,
     StackedLinear,
     StackedModule,
+    scaler_for,
 )
 
 STRIDED_HEAD = 256
@@ -195,7 +194,7 @@ class MlpPolicy(DQNPolicy):
     def _build(self, lr_schedule: Schedule) -> None:
         self.q_net, self.q_net_target = self.make_q_net(), self.make_q_net()
         self.q_net_target.load_state_dict(self.q_net.state_dict())
-        scaler = self._make_scaler()
+        scaler = scaler_for(self.observation_space, self.input_scale)
         prior = self.make_q_net().requires_grad_(False) if self.prior_scale else None
         for network in (self.q_net, self.q_net_target):
             network.scaler, network.prior, network.prior_scale = scaler, prior, self.prior_scale
@@ -214,19 +213,6 @@ class MlpPolicy(DQNPolicy):
             self.novelty_net = self.make_q_net()
             self.novelty_net.scaler = scaler
             self.novelty_optimizer = self.optimizer_class(self.novelty_net.trained_parameters(), **settings)
-
-    def _make_scaler(self) -> nn.Module:
-        def widths(space: Any) -> th.Tensor:
-            if isinstance(space, spaces.Box):
-                return th.tensor(space.high).float() - th.tensor(space.low).float()
-            return th.ones(space.shape if isinstance(space, spaces.MultiBinary) else spaces.flatdim(space))
-
-        space = self.observation_space
-        if self.input_scale is None:
-            return nn.Identity()
-        if isinstance(space, spaces.Dict):
-            return DictScaler({name: widths(part) for name, part in space.items()}, self.input_scale)
-        return InputScaler(widths(space), self.input_scale)
 
     @property
     def greedy_net(self) -> EnsembleQNetwork:

@@ -20,11 +20,15 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class AgentSpec:
-    """A class, as ``module:name``, and the settings that make it this agent."""
+    """A class, as ``module:name``, and the settings that make it this agent.
+
+    :param n_envs: how many parallel environments a run gives it, unless told otherwise
+    """
 
     entry_point: str
     description: str
     settings: dict[str, Any] = field(default_factory=dict)
+    n_envs: int = 1
 
     def load_class(self) -> Any:
         return pkgutil.resolve_name(self.entry_point)
@@ -33,6 +37,7 @@ class AgentSpec:
 _BONUS = "sb3_ext.agents.bonus_dqn:BonusDQN"
 _APPROX = "sb3_ext.agents.bonus_dqn:ApproxRNDDQN"
 _ENSEMBLE = "sb3_ext.agents.bootstrapped_dqn:BootstrappedDQN"
+_PPO = "sb3_ext.agents.ppo:BonusPPO"
 _THESIS = {
     "bonus_kwargs": {
         "predictor": "sgd",
@@ -51,6 +56,9 @@ AGENTS: dict[str, AgentSpec] = {
     "dqn": AgentSpec(_BONUS, "epsilon-greedy DQN, with no bonus", {"two_values": True}),
     "rnd": AgentSpec("sb3_ext.agents.bonus_dqn:RNDDQN", "random network distillation, as a reward"),
     "count": AgentSpec(_BONUS, "optimism from exact visit counts", {"bonus": "count"}),
+    "noveld": AgentSpec(_BONUS, "NovelD: a reward for crossing into the unknown", {"bonus": "noveld"}),
+    "e3b": AgentSpec(_BONUS, "E3B: a reward for features that are new to the episode", {"bonus": "e3b"}),
+    "icm": AgentSpec(_BONUS, "ICM: a reward for a forward model's error", {"bonus": "icm"}),
     "approx-rnd": AgentSpec(_APPROX, "optimism from the Q-network's gradient features"),
     "approx-rnd-action": AgentSpec(
         _APPROX, "the thesis's approximate RND, used only when acting", _THESIS | {"action_coef": 0.01}
@@ -75,6 +83,10 @@ AGENTS: dict[str, AgentSpec] = {
         "an ensemble with random priors and noisy rewards",
         {"mask_prob": 1.0, "reward_noise": 0.01},
     ),
+    "ppo": AgentSpec(_PPO, "PPO with RL Baselines3 Zoo's settings, and no bonus", n_envs=8),
+    "ppo-rnd": AgentSpec(_PPO, "PPO with RND", {"bonus": "rnd"}, n_envs=8),
+    "ppo-noveld": AgentSpec(_PPO, "PPO with NovelD", {"bonus": "noveld"}, n_envs=8),
+    "ppo-e3b": AgentSpec(_PPO, "PPO with E3B", {"bonus": "e3b"}, n_envs=8),
     **{name: AgentSpec(*entry) for name, entry in CLASSIC_AGENTS.items()},
 }
 

@@ -6,6 +6,11 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+# For an ensemble, a unit is at least this many ordinary steps' rewards, since those add up.
+ORDINARY_STEPS = 25
+# Until it has reached a goal, it is also at least this. Where steps cost, the priors must outweigh that.
+HOPED_REWARD, HOPED_REWARD_WITH_COSTS = 1.0, 15.0
+
 
 def centred(rewards: Any, ended: Any, base: float, gamma: float) -> Any:
     """r - base, where an ending also gives up the ``base`` of every step that would have followed.
@@ -37,6 +42,10 @@ class RewardScale(nn.Module):
         self._gamma = 0.0
         self._extremes: list[list[float]] = [[], []]  # of steps that go on, and of endings
 
+    def start(self, rewards: np.ndarray, centre: bool) -> None:
+        """Take in the warm-up's rewards."""
+        self.base = np.sort(rewards).item(len(rewards) // 2) if centre else 0.0
+
     def note(self, reward: float, ended: bool) -> None:
         extremes = self._extremes[ended]
         if not (extremes and extremes[0] <= reward <= extremes[1]):
@@ -56,7 +65,7 @@ class RewardScale(nn.Module):
         self._gamma, before = gamma, self.unit
         self.base = base = self.base if gamma < 1 else 0.0
         going, ending = ([centred(r, ended, base, gamma) for r in self._extremes[ended]] for ended in (0, 1))
-        self.unit = max(map(abs, [0.0, *going, *ending]))
+        self.unit = max(map(abs, [self._least_unit(), *going, *ending]))
         self.offset = base and base / (1 - gamma)
         if not self.unit:
             return 1.0
@@ -67,6 +76,9 @@ class RewardScale(nn.Module):
     def scaled(self, rewards: np.ndarray, ended: np.ndarray) -> np.ndarray:
         return (centred(rewards.astype(float), ended, self.base, self._gamma) / self.unit).astype(np.float32)
 
+    def _least_unit(self) -> float:
+        return 0.0
+
     def get_extra_state(self) -> dict[str, Any]:
         return {"base": self.base, "gamma": self._gamma, "extremes": [list(part) for part in self._extremes]}
 
@@ -74,3 +86,26 @@ class RewardScale(nn.Module):
         self.base, self._extremes = state["base"], [list(part) for part in state["extremes"]]
         self._gamma = math.nan
         self.settle(state["gamma"])
+
+
+class PriorScale(RewardScale):
+    """The units of an ensemble. They size its priors, so they must also allow for rewards not yet seen."""
+
+    _ordinary = 0.0
+
+    def start(self, rewards: np.ndarray, centre: bool) -> None:
+        super().start(rewards, centre)
+        self._ordinary = np.median(abs(rewards - self.base)).item()
+
+    def _least_unit(self) -> float:
+        going, ending = self._extremes
+        hoped = HOPED_REWARD_WITH_COSTS if min([0, *going]) < 0 else HOPED_REWARD
+        has_reached_goal = max([0, *ending]) > 0
+        return max(ORDINARY_STEPS * self._ordinary, 0 if has_reached_goal else hoped)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return super().get_extra_state() | {"ordinary": self._ordinary}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self._ordinary = state["ordinary"]
+        super().set_extra_state(state)

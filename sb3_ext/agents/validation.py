@@ -26,16 +26,6 @@ from sb3_ext.observations import check_observation_space
 MAX_BATCH_SIZE = 65_536
 MAX_N_STEPS = 1000
 MAX_BETAS = 64
-NOVELTY_OPTIONS = (
-    "betas",
-    "exploit_share",
-    "revisit_penalty",
-    "first_visits_only",
-    "carry_on",
-    "novelty_gamma",
-    "novelty_trace",
-    "novelty_advantage",
-)
 
 
 def check_spaces(agent: str, env: Any) -> None:
@@ -121,23 +111,31 @@ def check_settings(model: Any, owned: set[str]) -> None:
         raise ValueError(f"give {min(misplaced)} to the agent itself, not to its policy or buffer")
 
 
-def check_two_values(model: Any, defaults: dict[str, Any]) -> None:
-    """Check ``TwoValueCore``'s arguments, and refuse any that is given where it could have no effect."""
-    for name in ("two_values", "first_visits_only", "carry_on", "centre_rewards", "clip_values"):
+def check_task_value(model: Any) -> None:
+    """Check ``TaskValueCore``'s arguments."""
+    for name in (model.SWITCH, "centre_rewards", "clip_values", "denoise"):
         setattr(model, name, check_flag(name, getattr(model, name)))
-    novelty_shares = "exploit_share", "novelty_gamma", "novelty_trace", "novelty_advantage"
-    for name in (*novelty_shares, "revisit_cost", "loop_cost", "trace", "cut_trace", "best_fraction"):
+    for name in ("revisit_cost", "loop_cost", "trace", "cut_trace", "best_fraction"):
         setattr(model, name, check_number(name, getattr(model, name), 0, 1))
-    for name in ("revisit_penalty", "input_decay"):
-        setattr(model, name, check_number(name, getattr(model, name), 0))
+    model.input_decay = check_number("input_decay", model.input_decay, 0)
+
+
+def check_novelty(model: Any) -> None:
+    """Check ``TwoValueCore``'s arguments."""
+    for name in ("first_visits_only", "carry_on"):
+        setattr(model, name, check_flag(name, getattr(model, name)))
+    for name in ("exploit_share", "novelty_gamma", "novelty_trace", "novelty_advantage"):
+        setattr(model, name, check_number(name, getattr(model, name), 0, 1))
+    model.revisit_penalty = check_number("revisit_penalty", model.revisit_penalty, 0)
     given = model.betas if isinstance(model.betas, Iterable) else [model.betas]
     model.betas = betas = tuple(check_number("each of betas", beta, 0) for beta in given)
     if not 1 <= len(betas) <= MAX_BETAS or list(betas) != sorted(set(betas), reverse=True):
         raise ValueError(f"betas must be 1 to {MAX_BETAS} different numbers, largest first, got {betas}")
-    if model.steps_seen:
-        return  # a saved model holds the defaults of its day
-    unused = () if model.has_novelty else NOVELTY_OPTIONS if model.two_values else defaults
-    for name in unused:
-        if getattr(model, name) != defaults[name]:
-            needs = "a bonus" if model.two_values else "two_values=True"
+
+
+def check_idle(model: Any, names: Iterable[str], defaults: dict[str, Any], needs: str) -> None:
+    """Refuse any of these arguments that was given, since without ``needs`` it could have no effect."""
+    for name in names:
+        # A saved model holds the defaults of its day.
+        if model._is_new and getattr(model, name) != defaults[name]:
             raise ValueError(f"{name} has no effect without {needs}")

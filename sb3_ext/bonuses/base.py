@@ -1,7 +1,6 @@
 """The interface that every bonus has."""
 
-import inspect
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch as th
@@ -31,6 +30,17 @@ class KeyedBatch(Protocol):
     def unnormalised(self) -> Self: ...
 
 
+class Transitions(NamedTuple):
+    """The newest step of each parallel env. Every field has a row for each."""
+
+    observations: Inputs
+    actions: th.Tensor
+    next_observations: Inputs  # at an episode's end, its true last one
+    ended: th.Tensor  # whether the episode is over, by an ending or by its time limit
+    envs: th.Tensor  # which env took the step
+    memories: list[Any]  # what ``begin_episode`` gave for the step's episode. Change it in place
+
+
 class SavesOptimisers(nn.Module):
     """A module whose ``state_dict`` also holds the optimisers among its attributes."""
 
@@ -46,11 +56,16 @@ class SavesOptimisers(nn.Module):
 
 
 class Bonus(SavesOptimisers):
-    """A measure of how little the agent knows. Subclass it, and write ``forward`` and ``update``.
+    """A measure of how little the agent knows. Subclass it in one of two ways.
 
-    An agent builds it as ``MyBonus(observation_space, action_space, **bonus_kwargs)``. Observations
-    arrive as float tensors (or a dictionary of them), with categories one-hot and images in [0, 1].
-    Parameters, buffers and any optimiser held as an attribute are saved with the agent.
+    - A bonus of states, or of states and actions, has ``forward`` and ``update``. DQN computes it afresh
+      whenever it replays a step.
+    - A bonus of transitions or episodes has ``step_reward``, and perhaps ``begin_episode`` and ``update``.
+      It is computed once, and stored with the step that earned it.
+
+    It is built as ``MyBonus(observation_space, action_space, **bonus_kwargs)``. Observations arrive as
+    float tensors (or a dictionary of them), with categories one-hot and images in [0, 1]. Parameters,
+    buffers and any optimiser held as an attribute are saved with the agent.
     A batch may be a single row, so use ``LayerNorm`` in place of ``BatchNorm``.
     """
 
@@ -59,6 +74,9 @@ class Bonus(SavesOptimisers):
 
     n_replayed: int = 0
     """How many transitions from the replay buffer the agent adds to each ``update``."""
+
+    unnormalised: bool = False
+    """Whether it is given observations as they were before ``VecNormalize``, whose statistics drift."""
 
     def __init__(
         self, observation_space: spaces.Space | None = None, action_space: spaces.Discrete | None = None
@@ -69,13 +87,23 @@ class Bonus(SavesOptimisers):
 
     def forward(self, observations: Inputs) -> th.Tensor:
         """The bonus, shaped (batch, actions), or (batch, 1) if ``state_only``."""
-        raise NotImplementedError(f"{type(self).__name__} must define forward(observations)")
+        raise NotImplementedError(
+            f"{type(self).__name__} must define forward(observations), or else step_reward(steps)"
+        )
+
+    def step_reward(self, steps: Transitions) -> th.Tensor:
+        """What each step earns, shaped (batch,). It sees each new step once, in order, before ``update``."""
+        raise NotImplementedError
+
+    def begin_episode(self, observation: Inputs) -> Any:
+        """A memory for one env's new episode, given its first observation as a batch of one."""
 
     def update(self, observations: Inputs, actions: th.Tensor, next_observations: Inputs) -> None:
         """Learn from transitions. Each new one is passed once; ``actions`` is (batch,)."""
-        raise NotImplementedError(
-            f"{type(self).__name__} must define update(observations, actions, next_observations)"
-        )
+        if not self.defines("step_reward"):
+            raise NotImplementedError(
+                f"{type(self).__name__} must define update(observations, actions, next_observations)"
+            )
 
     def start(self, observations: Inputs) -> None:
         """Called once, before any update, with observations from the agent's random warm-up."""
@@ -92,31 +120,22 @@ class Bonus(SavesOptimisers):
         """Build the bonus. Override this to use the agent's Q-``network``, or an ``example`` batch of one."""
         return cls(observation_space, action_space, **kwargs)
 
+    @classmethod
+    def defines(cls, method: str) -> bool:
+        """Whether this class has its own form of one of ``Bonus``'s methods."""
+        return any(method in vars(owner) for owner in cls.__mro__ if owner not in Bonus.__mro__)
+
+    # The driver calls these two, which decode a batch for the methods above.
+
     @th.no_grad()
     def evaluate(self, batch: KeyedBatch) -> np.ndarray:
-        """``forward`` as agents call it. Override it to make use of the observations' keys."""
-        return self(batch.inputs).float().cpu().numpy()
+        return self(self.inputs_of(batch)).float().cpu().numpy()
 
     def learn(self, batch: KeyedBatch, actions: np.ndarray, next_batch: KeyedBatch) -> None:
-        """``update`` as agents call it. Override it to make use of the observations' keys."""
-        self.update(batch.inputs, to_device(actions, batch.device), next_batch.inputs)
+        self.update(self.inputs_of(batch), to_device(actions, batch.device), self.inputs_of(next_batch))
 
-
-def checked_values(bonus: Bonus, batch: KeyedBatch, action_space: Any) -> np.ndarray:
-    """``bonus.evaluate``, refusing what would silently spoil acting or learning."""
-    values = bonus.evaluate(batch)
-    expected = (len(batch.keys), 1 if bonus.state_only else int(action_space.n))
-    if values.shape != expected:
-        raise ValueError(f"{type(bonus).__name__} must return shape {expected}, got {tuple(values.shape)}")
-    if np.count_nonzero(np.isnan(values)):
-        raise ValueError(f"{type(bonus).__name__} returned NaN; check that the observations are finite")
-    return values
-
-
-def default_arguments(kind: type[Bonus]) -> dict[str, Any]:
-    """A shipped bonus's options. They are saved in full, so that a file outlives a change of defaults."""
-    _, _, *options = inspect.signature(kind).parameters.values()
-    return {option.name: option.default for option in options}
+    def inputs_of(self, batch: KeyedBatch) -> Inputs:
+        return (batch.unnormalised() if self.unnormalised else batch).inputs
 
 
 class Waiting(nn.Module):

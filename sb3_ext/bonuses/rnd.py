@@ -4,13 +4,11 @@ from collections.abc import Sequence
 
 import torch as th
 from gymnasium import spaces
-from torch import nn
 
-from gym_hardexplore.checks import check_flag, check_integer, check_positive
+from gym_hardexplore.checks import check_integer, check_positive
 from sb3_ext.bonuses.base import Bonus, Waiting
-from sb3_ext.networks import Inputs, RunningMoments, SmallCNN, flatten_inputs
-
-INPUT_CLIP = 5.0
+from sb3_ext.bonuses.embedding import embedding_network, standardised
+from sb3_ext.networks import Inputs, RunningMoments, flatten_inputs
 
 
 def prediction_error(prediction: th.Tensor, target: th.Tensor) -> th.Tensor:
@@ -45,13 +43,10 @@ class RND(Bonus):
         channels_last: bool | None = None,
     ) -> None:
         super().__init__(observation_space, action_space)
-        widths = [check_integer("net_arch", width, 1) for width in net_arch]
-        widths.append(check_integer("embedding_size", embedding_size, 1))
-        image_shape = (observation_space.shape or ()) if check_flag("convolutional", convolutional) else None
-        n_inputs = spaces.flatdim(observation_space)
-        self.predictor = _embedding_network(n_inputs, image_shape, channels_last, widths)
-        self.target = _embedding_network(n_inputs, image_shape, channels_last, widths).requires_grad_(False)
-        self.input_moments = RunningMoments([n_inputs])
+        layers = observation_space, net_arch, embedding_size, convolutional, channels_last
+        self.predictor = embedding_network(*layers)
+        self.target = embedding_network(*layers).requires_grad_(False)
+        self.input_moments = RunningMoments([spaces.flatdim(observation_space)])
         self.error_moments = RunningMoments()
         self.waiting = Waiting(check_integer("update_every", update_every, 1))
         rate = check_positive("learning_rate", learning_rate)
@@ -78,18 +73,8 @@ class RND(Bonus):
             self.optimiser.step()
 
     def _errors(self, rows: th.Tensor) -> th.Tensor:
-        rows = ((rows - self.input_moments.mean) / self.input_moments.std).clamp(-INPUT_CLIP, INPUT_CLIP)
-        return prediction_error(self.predictor(rows), self.target(rows))
+        return prediction_error(*self._embeddings(rows))
 
-
-def _embedding_network(
-    n_inputs: int, image_shape: Sequence[int] | None, channels_last: bool | None, widths: list[int]
-) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    if image_shape is not None:
-        cnn = SmallCNN(image_shape, channels_last=channels_last)
-        layers, n_inputs = [nn.Unflatten(1, tuple(image_shape)), cnn], cnn.out_features
-    for width in widths:
-        layers += [nn.Linear(n_inputs, width), nn.ReLU()]
-        n_inputs = width
-    return nn.Sequential(*layers[:-1])
+    def _embeddings(self, rows: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        rows = standardised(rows, self.input_moments)
+        return self.predictor(rows), self.target(rows)

@@ -20,6 +20,7 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import check_for_correct_spaces, is_vectorized_observation, safe_mean
 
 from gym_hardexplore.checks import argument_names, check_arguments, check_integer, without_numpy
+from sb3_ext.formats import check_format
 from sb3_ext.last_observations import keep_last_observations
 
 FORMAT_VERSION = 1
@@ -241,11 +242,7 @@ class ClassicAgent(BaseAlgorithm):
             raise ValueError(f"{path} holds no agent: the zip file is damaged or cut short")
         if data.get("agent") != cls._shipped_name():
             raise ValueError(f"{path} holds {data.get('agent', 'another agent')}, not {cls.__name__}")
-        if data["format_version"] > FORMAT_VERSION:
-            raise ValueError(
-                f"{path} has format version {data['format_version']}, and this release reads up to "
-                f"{FORMAT_VERSION}: upgrade gym-hardexplore"
-            )
+        check_format(path, data["format_version"], FORMAT_VERSION)
         check_arguments(cls.__name__, kwargs, cls)
         model = cls(None, device=device, **{**data["arguments"], **kwargs})
         model.observation_space, model.action_space = data["observation_space"], data["action_space"]

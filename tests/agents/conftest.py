@@ -28,9 +28,9 @@ class Noise(gym.Env):
         return self.observation_space.sample(), float(action == 1), False, self.steps == 7, {}
 
 
-@pytest.fixture(params=[name for name in AGENTS if name not in CLASSIC_AGENTS])
+@pytest.fixture(params=[name for name in AGENTS if name not in CLASSIC_AGENTS and "ppo" not in name])
 def name(request):
-    """Each deep agent's name."""
+    """Each DQN agent's name."""
     return request.param
 
 

@@ -17,8 +17,10 @@ from sb3_ext import (
     UniqueStateVisitCallback,
     make_agent,
 )
+from sb3_ext.agents import task_value, two_values
 from sb3_ext.agents.extractors import StridedExtractor
-from sb3_ext.agents.two_values import TwoValueCore
+
+OPTIONS = task_value.OPTIONS + two_values.OPTIONS
 
 
 class Corridor(gym.Env):
@@ -41,7 +43,7 @@ class Corridor(gym.Env):
 
 
 @pytest.mark.parametrize(("prize", "wage"), [(1, 0), (1e6, 0), (1e-6, 0), (0, -1)])
-@pytest.mark.parametrize("agent", ["approx-rnd", "dqn"])
+@pytest.mark.parametrize("agent", ["approx-rnd", "dqn", "bsp"])
 def test_it_learns_at_any_scale_and_gives_values_in_rewards(agent, prize, wage):
     model = make_agent(agent, Corridor(prize, wage), seed=0).learn(2000)
     states = np.eye(6, dtype="f")[:5]
@@ -204,7 +206,7 @@ def test_every_argument_has_an_effect(small):
 
     usual = weights()
     assert [name for name, value in OTHER_VALUES.items() if (weights(**{name: value}) == usual).all()] == []
-    assert {*TwoValueCore.__init__.__kwdefaults__} - {*OTHER_VALUES} == {"two_values", "clip_values"}
+    assert {*OPTIONS} - {*OTHER_VALUES} == {"denoise", "clip_values"}
 
 
 @pytest.mark.parametrize(
@@ -315,6 +317,6 @@ def test_an_untrained_model_of_the_first_format_gains_no_default_from_its_space(
     env = gym.make("RandomMaze-v0")
     model = small("approx-rnd", env, two_values=False)
     model.format_version = 1
-    model.save(tmp_path / "model", exclude=list(TwoValueCore.__init__.__kwdefaults__))
+    model.save(tmp_path / "model", exclude=["two_values", *OPTIONS])
     loaded = ApproxRNDDQN.load(tmp_path / "model", env)
     assert (loaded.two_values, loaded.input_decay) == (False, 0)

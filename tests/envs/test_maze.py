@@ -162,3 +162,18 @@ def test_any_maze_of_dots_reads_back_from_its_drawing():
 def test_a_drawing_that_cannot_be_read_points_to_the_remedy(arguments, cause):
     with pytest.raises(ValueError, match=cause):
         RandomMaze(**arguments)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+def test_noise_and_the_television_touch_only_what_is_observed(dtype):
+    def views(**noise):
+        env = RandomMaze(obs_dtype=dtype, **noise)
+        seen = [env.reset(seed=seed % 50)[0] for seed in range(51)]
+        assert all(view in env.observation_space for view in seen) and (seen[0] == seen[-1]).all()
+        return np.array(seen)[:, 0] / env.observation_space.high.max(), env.unwrapped.walls
+
+    (clean, walls), (noisy, _), (screen, _) = views(), views(noise=0.02), views(television=4)
+    assert (noisy - clean)[:, walls].std() == pytest.approx(0.02, rel=0.05)
+    flickers = (screen != clean).any(0)
+    assert flickers.sum() == 4 and walls[flickers].all()
+    assert screen[:, flickers].std() == pytest.approx(12**-0.5, rel=0.1)

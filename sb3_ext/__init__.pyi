@@ -1,0 +1,17 @@
+from .agents.base import BaseDQN as BaseDQN
+from .agents.bonus_dqn import RNDDQN as RNDDQN
+from .agents.bonus_dqn import ApproxRNDDQN as ApproxRNDDQN
+from .agents.bonus_dqn import BonusDQN as BonusDQN
+from .agents.bootstrapped_dqn import BootstrappedDQN as BootstrappedDQN
+from .agents.ppo import BonusPPO as BonusPPO
+from .agents.registry import make_agent as make_agent
+from .bonuses.approx_rnd import ApproxRND as ApproxRND
+from .bonuses.base import Bonus as Bonus
+from .bonuses.base import Transitions as Transitions
+from .bonuses.count import CountBonus as CountBonus
+from .bonuses.e3b import E3B as E3B
+from .bonuses.icm import ICM as ICM
+from .bonuses.noveld import NovelD as NovelD
+from .bonuses.rnd import RND as RND
+from .callbacks import UniqueStateVisitCallback as UniqueStateVisitCallback
+from .wrappers import IntrinsicRewardWrapper as IntrinsicRewardWrapper

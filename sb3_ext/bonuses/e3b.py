@@ -1,0 +1,51 @@
+"""Exploration via elliptical episodic bonuses (Henaff et al. 2022)."""
+
+from typing import Any
+
+import torch as th
+from gymnasium import spaces
+
+from gym_hardexplore.checks import check_positive
+from sb3_ext.bonuses.base import Transitions
+from sb3_ext.bonuses.inverse_dynamics import InverseDynamicsBonus
+from sb3_ext.networks import Inputs
+
+
+def add_to_ellipse(inverse: th.Tensor, features: th.Tensor) -> th.Tensor:
+    """b = phi' C^-1 phi. Then C gains phi phi', by Sherman and Morrison's update of ``inverse`` in place.
+
+    :param inverse: C^-1, shaped (size, size)
+    :param features: phi, shaped (size,)
+    """
+    along = inverse @ features
+    bonus = features @ along
+    inverse -= along.outer(along / (1 + bonus))
+    return bonus
+
+
+class E3B(InverseDynamicsBonus):
+    """b = phi(s')' C^-1 phi(s'), where C = ridge I + the sum of phi phi' over the episode so far.
+
+    It counts visits in a space of features, and so needs no exact repeats. It also takes the arguments
+    of ``InverseDynamicsBonus``.
+
+    :param ridge: lambda in the paper
+    """
+
+    def __init__(
+        self, observation_space: spaces.Space, action_space: Any, ridge: float = 0.1, **kwargs: Any
+    ) -> None:
+        super().__init__(observation_space, action_space, **kwargs)
+        self.ridge = check_positive("ridge", ridge)
+
+    def begin_episode(self, observation: Inputs) -> th.Tensor:
+        """C^-1. It has doubles, since rounding over a long episode would turn bonuses negative."""
+        (first,) = self.features(observation).cpu().double()
+        inverse = th.eye(len(first), dtype=th.float64) / self.ridge
+        add_to_ellipse(inverse, first)
+        return inverse
+
+    def step_reward(self, steps: Transitions) -> th.Tensor:
+        features = self.features(steps.next_observations)
+        bonuses = map(add_to_ellipse, steps.memories, features.cpu().double())
+        return self.scaled(th.stack(list(bonuses)).to(features))
