@@ -24,7 +24,7 @@ _STATES = {
     "unfinished": "to start again (--resume would carry them on)",
     "new": "new",
     "changed": "with changed settings (the earlier runs are kept)",
-    "outdated": "whose budget or agent's defaults have changed (the earlier runs are kept)",
+    "outdated": "whose budget, agent's defaults or own code have changed (the earlier runs are kept)",
     "waiting": "after tuning",
 }
 
@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, metavar="DIR", help="the sweep's folder (default runs/NAME)")
     add("--dry-run", action="store_true", help="check the file and list its runs; write nothing")
     add("--resume", action="store_true", help="carry unfinished runs on, instead of starting them again")
+    add("--rerun", action="store_true", help="train finished runs again too; the earlier ones are kept")
     add("--backend", default="local", metavar="|".join(BACKENDS), help="where to train (default local)")
     add("--address", metavar="HOST:PORT", help="the Ray cluster to join (default: start Ray here)")
     add = parser.add_argument_group("smaller forms").add_argument
@@ -57,9 +58,9 @@ def run(args: argparse.Namespace) -> int:
     from sb3_ext.experiments.sweep import run_sweep
 
     out = args.out or Path("runs", experiment.name)
-    planner = Planner(experiment, out)
+    planner = Planner(experiment, out, args.rerun)
     jobs = planner.plan().jobs
-    _print_plan(jobs, args.resume)
+    _print_plan(jobs, args.resume, args.rerun)
     if args.dry_run:
         rows = [
             (
@@ -88,7 +89,7 @@ def run(args: argparse.Namespace) -> int:
             task = bar.add_task("runs", total=total)
             completed = run_sweep(planner, backend, show)
         if not completed:
-            print("Paused. The same command carries on.")
+            print(f"Paused. The same command{', without --rerun,' * args.rerun} carries on.")
             if args.backend == "local" and not args.resume:
                 print("It starts unfinished runs again, unless you add --resume.")
             return 130
@@ -104,6 +105,8 @@ def _check_options(args: argparse.Namespace) -> None:
         check_integer("--jobs", args.jobs, 1, MAX_JOBS)
     if args.seeds is not None:
         check_integer("--seeds", args.seeds, 1)
+    if args.rerun and args.resume:
+        raise ValueError("give --rerun or --resume, not both")
     if args.quick and (args.seeds, args.steps, args.episodes) != (None, None, None):
         raise ValueError("--quick sets its own seeds and budget; leave out --seeds, --steps and --episodes")
     if check_choice("backend", args.backend, BACKENDS) == "local":
@@ -145,12 +148,13 @@ def _backend(args: argparse.Namespace, runs: int) -> AbstractContextManager["Bac
     return nullcontext(LocalBackend(min(args.jobs or 1, max(runs, 1)), args.resume))
 
 
-def _print_plan(jobs: Sequence["Job"], resume: bool) -> None:
+def _print_plan(jobs: Sequence["Job"], resume: bool, rerun: bool) -> None:
     for agent, env_id in dict.fromkeys((job.spec.agent, job.spec.env_id) for job in jobs):
         print(preset_line(agent, env_id))
-    counts, states = (
-        Counter(job.state for job in jobs),
-        _STATES | ({"unfinished": "to resume"} if resume else {}),
-    )
+    counts, states = Counter(job.state for job in jobs), dict(_STATES)
+    if resume:
+        states["unfinished"] = "to resume"
+    if rerun:
+        states["outdated"] = "to run again (the earlier runs are kept)"
     parts = [f"{counts[state]:,} {text}" for state, text in states.items() if counts[state]]
     print(f"Runs: {', '.join(parts)}", flush=True)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 # What a resumed run takes from its folder.
 _FIXED = (
     *("agent", "env", "seed", "env_arg", "layout", "agent_arg", "out"),
-    *("stop_when_learnt", "stop_at_states", "eval_episodes"),
+    *("stop_when_learnt", "stop_at_states", "eval_episodes", "n_envs", "wrapper", "frame_stack"),
 )
 
 
@@ -37,6 +37,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--episodes", type=int, metavar="N", help="total episodes")
     add("--seed", type=int, metavar="S", help="the run's seed, and the default mapping_seed (default 0)")
     add_env_options(parser)
+    add(
+        "--wrapper",
+        action="append",
+        nargs="+",
+        default=[],
+        metavar=("MODULE:CLASS", "K=V"),
+        help="a Gymnasium wrapper and its arguments; may be repeated, innermost first",
+    )
+    add("--frame-stack", type=int, metavar="N", help="show the agent its last N observations")
+    add(
+        "--n-envs",
+        type=int,
+        metavar="N",
+        help="parallel environments (default 1, or 8 for ppo and its forms)",
+    )
     add(
         "--agent-arg",
         action="append",
@@ -114,7 +129,7 @@ def _open_window(spec: RunSpec | None, folder: Path) -> "TrainingWindow":
     from sb3_ext.visit_map import NO_GEOMETRY
 
     spec = spec or RunSpec.from_dict(read_config(folder)["run"])
-    with make_env(spec.env_id, spec.env_args) as env:
+    with make_env(spec) as env:
         if not can_draw(env):
             raise ValueError(f"--render cannot show {spec.env_id}: {NO_GEOMETRY}")
     return TrainingWindow(spec.agent)
@@ -132,6 +147,9 @@ def _specification(args: argparse.Namespace, budget: Budget | None) -> RunSpec:
         budget=budget or Budget(steps=DEFAULT_STEPS),
         stop=Stop(bool(args.stop_when_learnt), args.stop_at_states),
         eval_episodes=DEFAULT_EVAL_EPISODES if args.eval_episodes is None else args.eval_episodes,
+        n_envs=args.n_envs,
+        wrappers=[{"class": name, "args": parse_pairs("--wrapper", pairs)} for name, *pairs in args.wrapper],
+        frame_stack=1 if args.frame_stack is None else args.frame_stack,
     )
 
 

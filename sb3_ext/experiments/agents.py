@@ -1,14 +1,21 @@
 """A run's agent: one of ours by its name, or any Stable-Baselines3 algorithm as ``module:Class``."""
 
-import inspect
 from typing import Any
 
-import gymnasium as gym
-
-from gym_hardexplore.checks import argument_names, check_arguments, check_choice
+from gym_hardexplore.checks import argument_defaults, argument_names, check_arguments, check_choice
 from sb3_ext.agents import registry
 from sb3_ext.experiments.spec import RunSpec
 from sb3_ext.experiments.user_code import load_class, with_classes
+
+# The settings that a run of the first release lacks, by one that only its kind of agent has.
+_LATER_SWITCHES = {"bootstrap_coef": "two_values", "prior_scale": "bounded"}
+
+
+def first_release_switches(settings: dict[str, Any]) -> dict[str, bool]:
+    """What asks for the agent that recorded these settings, if it was the first release's."""
+    return {
+        name: False for mark, name in _LATER_SWITCHES.items() if mark in settings and name not in settings
+    }
 
 
 def is_ours(name: str) -> bool:
@@ -33,6 +40,12 @@ def agent_preset(name: str, env_id: str) -> dict[str, Any]:
     return registry.preset(name, env_id) if is_ours(name) else {}
 
 
+def parallel_envs(spec: RunSpec) -> int | None:
+    """The run's ``n_envs``, or else its agent's. The usual single one stays None, which keeps its folder."""
+    own = registry.AGENTS[spec.agent].n_envs if is_ours(spec.agent) else 1
+    return None if own == 1 and spec.n_envs in (None, 1) else spec.n_envs or own
+
+
 def agent_arguments(spec: RunSpec) -> dict[str, Any]:
     """The run's arguments, checked by name, over those that the agent's name and preset stand for."""
     if is_ours(spec.agent):
@@ -41,7 +54,7 @@ def agent_arguments(spec: RunSpec) -> dict[str, Any]:
     return spec.agent_args
 
 
-def build_agent(spec: RunSpec, env: gym.Env) -> Any:
+def build_agent(spec: RunSpec, env: Any) -> Any:
     """A new, seeded model."""
     from stable_baselines3.common.utils import set_random_seed
 
@@ -72,11 +85,6 @@ def agent_settings(spec: RunSpec, model: Any) -> dict[str, Any]:
     """The model's arguments with their defaults, so that a changed default can be noticed."""
     if is_ours(spec.agent):
         return model.settings()
-    names = set(argument_names(type(model))) - {"seed", "env"}
-    defaults = {
-        name: parameter.default
-        for cls in reversed(type(model).__mro__)
-        for name, parameter in inspect.signature(cls.__init__).parameters.items()  # type: ignore[misc]
-        if name in names and isinstance(parameter.default, bool | int | float | str | None)
-    }
-    return defaults | spec.agent_args
+    defaults = argument_defaults(type(model)).items()
+    plain = {name: value for name, value in defaults if isinstance(value, bool | int | float | str | None)}
+    return {name: value for name, value in plain.items() if name not in ("seed", "env")} | spec.agent_args

@@ -36,10 +36,10 @@ def measure(seconds: float) -> list[Comparison]:
 
 
 def build_ensemble(task: str) -> tuple[Any, list[Transition]]:
-    """``bsp`` at the benchmark's sizes and past its warm-up, and the transitions added to its buffer."""
+    """``bsp`` with the published update, at the benchmark's sizes and warmed up, and its transitions."""
     env_id, arguments = TASKS[task]
     sizes = {"n_members": MEMBERS, "batch_size": BATCH_SIZE, "policy_kwargs": {"net_arch": list(NET_ARCH)}}
-    model = make_quietly("bsp", gym.make(env_id, **arguments), seed=0, device="cpu", **sizes)
+    model = make_quietly("bsp", gym.make(env_id, **arguments), seed=0, device="cpu", bounded=False, **sizes)
     data = sample_transitions(gym.make(env_id, **arguments))
     warm_up(model, data)
     return model, data

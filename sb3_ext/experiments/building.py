@@ -9,9 +9,16 @@ from typing import Any
 import gymnasium as gym
 
 from gym_hardexplore.envs.deep_sea import DeepSea
-from sb3_ext.experiments.agents import agent_arguments, agent_preset, agent_settings, build_agent
+from sb3_ext.experiments.agents import (
+    agent_arguments,
+    agent_preset,
+    agent_settings,
+    build_agent,
+    parallel_envs,
+)
 from sb3_ext.experiments.environments import count_states, env_argument_names
 from sb3_ext.experiments.spec import RunSpec, states_needed
+from sb3_ext.experiments.user_code import source_digests
 
 _LIBRARIES = ("gym-hardexplore", "gymnasium", "stable-baselines3", "torch", "numpy", "numba")
 
@@ -21,11 +28,11 @@ def resolve(spec: RunSpec) -> RunSpec:
     agent_args, env_args = agent_arguments(spec), dict(spec.env_args)
     if "mapping_seed" in env_argument_names(spec.env_id):
         env_args.setdefault("mapping_seed", spec.seed)
-    return replace(spec, env_args=env_args, agent_args=agent_args)
+    return replace(spec, env_args=env_args, agent_args=agent_args, n_envs=parallel_envs(spec))
 
 
-def build_model(spec: RunSpec, env: gym.Env) -> Any:
-    """A new model for a resolved run, having checked that its early stops can happen."""
+def build_model(spec: RunSpec, env: gym.Env, envs: Any) -> Any:
+    """A new model on a resolved run's ``training_envs``, having checked that its early stops can happen."""
     if spec.stop.learnt and not isinstance(env.unwrapped, DeepSea):
         raise ValueError(
             f"stopping when learnt needs DeepSea, which defines time to learn, not {spec.env_id}"
@@ -33,7 +40,7 @@ def build_model(spec: RunSpec, env: gym.Env) -> Any:
     if spec.stop.states is not None:
         states_needed(spec.stop.states, count_states(env))
     try:
-        return build_agent(spec, env)
+        return build_agent(spec, envs)
     except (TypeError, AssertionError, RuntimeError) as error:
         # SB3 and torch report most bad arguments and spaces in these ways.
         raise ValueError(f"cannot make {spec.agent} for {spec.env_id}: {error}") from error
@@ -45,6 +52,7 @@ def make_config(spec: RunSpec, env: gym.Env, model: Any) -> dict[str, Any]:
         "run": spec.to_dict(),
         "preset": agent_preset(spec.agent, spec.env_id),
         "settings": agent_settings(spec, model),
+        "modules": source_digests(spec),
         "device": str(getattr(model, "device", "cpu")),
         "n_states": count_states(env),
         "versions": {"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},

@@ -1,7 +1,10 @@
 """Making any Gymnasium environment by its id, with errors that name the nearest valid word."""
 
 import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from difflib import get_close_matches
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -9,7 +12,9 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from gym_hardexplore.adapters import import_suite, make
 from gym_hardexplore.checks import argument_names, check_choice
+from sb3_ext.experiments.spec import RunSpec
 from sb3_ext.experiments.user_code import import_user_module
+from sb3_ext.experiments.wrapping import stacked, wrapped
 
 _ANY_PACKAGE = "If another package registers it, install that and write MODULE:{name}"
 _PACKAGES = {
@@ -51,21 +56,33 @@ def env_argument_names(env_id: str) -> list[str]:
     return argument_names(load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point)
 
 
-def make_env(env_id: str, arguments: dict[str, Any]) -> gym.Env:
-    """``gym_hardexplore.make``, raising ``ValueError`` for a bad id or argument."""
-    name = registered_id(env_id)
+def make_env(spec: RunSpec, **more_arguments: Any) -> gym.Env:
+    """One copy of a run's environment. A bad id or argument raises ``ValueError``."""
+    name, arguments = registered_id(spec.env_id), spec.env_args | more_arguments
     try:
-        env = (make if name == env_id else gym.make)(name, **arguments)
+        env = (make if name == spec.env_id else gym.make)(name, **arguments)
     except (TypeError, AssertionError, KeyError) as error:
         # Checked only after a failure, since a constructor may take **kwargs.
         valid = [*env_argument_names(name), "max_episode_steps"]
         for argument in arguments:
             check_choice(f"{name} argument", argument, valid)
         raise ValueError(f"cannot make {name}: {error!r}") from error
-    # SB3 takes no tuples.
-    return (
-        gym.wrappers.FlattenObservation(env) if isinstance(env.observation_space, gym.spaces.Tuple) else env
-    )
+    for wrapper in spec.wrappers:
+        env = wrapped(env, wrapper["class"], wrapper["args"])
+    if isinstance(env.observation_space, gym.spaces.Tuple):  # SB3 takes no tuples
+        env = gym.wrappers.FlattenObservation(env)
+    return env if spec.frame_stack == 1 else stacked(env, spec.frame_stack)
+
+
+@contextmanager
+def training_envs(spec: RunSpec) -> Iterator[tuple[gym.Env, Any]]:
+    """A run's first environment, and what its agent is given: that one, or a ``VecEnv`` of them all."""
+    from stable_baselines3.common.monitor import Monitor
+    from stable_baselines3.common.vec_env import DummyVecEnv
+
+    with ExitStack() as stack:
+        envs = [stack.enter_context(make_env(spec)) for _ in range(spec.n_envs or 1)]
+        yield envs[0], DummyVecEnv([partial(Monitor, env) for env in envs]) if envs[1:] else envs[0]
 
 
 def episode_limit(env: gym.Env) -> int | None:

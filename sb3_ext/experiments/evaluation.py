@@ -39,7 +39,7 @@ def evaluate(
     returns: list[float] = []
     successes, capped = [], 0
     polled = reported = time.monotonic()
-    with make_env(spec.env_id, spec.env_args) as env:
+    with make_env(spec) as env:
         env.reset(seed=fresh_seed(spec.seed))
         for _ in range(episodes):
             observation, info = env.reset()
@@ -78,7 +78,7 @@ def load_run(folder: Path) -> tuple[RunSpec, Any]:
     if source is None or not (source / MODEL).exists():
         raise ValueError(f"{folder} holds no model; try: hardexplore train --resume {folder}")
     with_classes(spec.agent_args)  # imports the modules that the saved model refers to
-    with closing(make_env(spec.env_id, spec.env_args)) as env:  # so that loading checks the spaces
+    with closing(make_env(spec)) as env:  # so that loading checks the spaces
         return spec, agent_class(spec.agent).load(source / MODEL, env=env)
 
 

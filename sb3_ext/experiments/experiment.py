@@ -24,10 +24,10 @@ SHIPPED = Path(__file__).with_name("shipped")
 
 _KEYS = (
     *("format", "title", "seeds", "budget", "stop", "eval_episodes"),
-    *("metrics", "curves", "band", "scaling", "tuning"),
+    *("metrics", "curves", "band", "scaling", "tuning", "n_envs"),
 )
-_ENVIRONMENT_KEYS = ("id", "label", "args", "grid", "layout", "budget", "stop")
-_AGENT_KEYS = ("name", "label", "args", "grid", "tune", "seeds", "quick")
+_ENVIRONMENT_KEYS = ("id", "label", "args", "grid", "layout", "budget", "stop", "wrappers", "frame_stack")
+_AGENT_KEYS = ("name", "label", "args", "grid", "tune", "seeds", "quick", "n_envs")
 
 _Items = list[tuple[str, Any]]
 
@@ -189,8 +189,17 @@ def _environments(
         _check_keys(budget, ("steps", "episodes"))
         _check_keys(stop, ("learnt", "states", "return_above"))
         fields = {"env_id": env_id, "budget": Budget(**budget), "stop": Stop(**stop)}
+        fields["wrappers"] = list(map(_wrapper, get(table, "wrappers", list) if "wrappers" in table else ()))
+        fields["frame_stack"] = table.get("frame_stack", 1)
         for text, items in _points(table, "grid"):
             yield labelled(_label(table, env_id), text), {**fields, "env_args": _arguments(fixed + items)}
+
+
+def _wrapper(entry: Any) -> dict[str, Any]:
+    table = entry if isinstance(entry, dict) else {"class": entry}
+    with naming("wrappers"):
+        _check_keys(table, ("class", "args"))
+        return {"class": get(table, "class", str), "args": _arguments(flatten(get(table, "args", dict, {})))}
 
 
 def _count_runs(table: dict[str, Any], top: dict[str, Any], tuning_seeds: list[int]) -> int:
@@ -200,7 +209,7 @@ def _count_runs(table: dict[str, Any], top: dict[str, Any], tuning_seeds: list[i
 
 def _variants(table: dict[str, Any], top: dict[str, Any], tuning_seeds: list[int]) -> Iterator[_Variant]:
     name, fixed, seeds = get(table, "name", str), flatten(get(table, "args", dict, {})), _seeds(top | table)
-    settings = []
+    agent, settings = {"agent": name, "n_envs": (top | table).get("n_envs")}, []
     if "tune" in table:
         if not get(table, "tune", dict):
             raise ValueError("tune is empty")
@@ -212,9 +221,9 @@ def _variants(table: dict[str, Any], top: dict[str, Any], tuning_seeds: list[int
         check_distinct("tuned setting", (setting for setting, _ in settings))
     for point, (text, items) in enumerate(_points(table, "grid")):
         label = labelled(_label(table, name), text)
-        yield _Variant(label, point, "", seeds, {"agent": name, "agent_args": _arguments(fixed + items)})
+        yield _Variant(label, point, "", seeds, agent | {"agent_args": _arguments(fixed + items)})
         for setting, tuned in settings:
-            fields = {"agent": name, "agent_args": _arguments(overridden(fixed, tuned) + items)}
+            fields = agent | {"agent_args": _arguments(overridden(fixed, tuned) + items)}
             yield _Variant(label, point, setting, tuning_seeds, fields)
 
 

@@ -9,9 +9,10 @@ from typing import Any
 
 from gym_hardexplore.envs.deep_sea import DeepSea
 from sb3_ext.experiments import folder as files
+from sb3_ext.experiments.agents import first_release_switches
 from sb3_ext.experiments.arguments import flatten, labelled
 from sb3_ext.experiments.building import build_model, make_config, resolve
-from sb3_ext.experiments.environments import make_env
+from sb3_ext.experiments.environments import training_envs
 from sb3_ext.experiments.experiment import Experiment, Run
 from sb3_ext.experiments.folder import MANIFEST, slug
 from sb3_ext.experiments.ledger import LEDGER
@@ -26,9 +27,9 @@ class Job:
     """A resolved run and its folder.
 
     :param state: ``new``, ``unfinished``, ``finished``, ``changed`` (the sweep last ran it with other
-        settings, in another folder), ``outdated`` (a default of the agent has changed since, or
-        ``train --resume`` gave it another budget) or ``waiting`` (for tuning, until when its settings
-        and folder mean nothing).
+        settings, in another folder), ``outdated`` (a default of the agent or the user's own code
+        has changed since, ``train --resume`` gave it another budget, or it is to be run again) or
+        ``waiting`` (for tuning, until when its settings and folder mean nothing).
     :param setting: The values of its tuned arguments.
     :param settings: All of the agent's arguments here, with their defaults.
     """
@@ -58,11 +59,15 @@ class Plan:
 
 
 class Planner:
-    """Builds each agent once on each environment, so that every mistake shows before anything trains."""
+    """Builds each agent once on each environment, so that every mistake shows before anything trains.
 
-    def __init__(self, experiment: Experiment, out: Path) -> None:
+    :ivar unwanted: With ``rerun``, the folders of earlier runs that have yet to be set aside.
+    """
+
+    def __init__(self, experiment: Experiment, out: Path, rerun: bool = False) -> None:
         self.experiment, self.out = experiment, out
-        self._settings: dict[tuple[str, str, str], dict[str, Any]] = {}
+        self.unwanted = set(out.glob("runs/*/*/*")) if rerun else set()
+        self._configs: dict[tuple[str, str, str], dict[str, Any]] = {}
         self._earlier: dict[tuple[Any, ...], Path] = {}
         if (out / MANIFEST).exists():
             manifest = files.read_json(out / MANIFEST)
@@ -101,16 +106,18 @@ class Planner:
         key = (run.environment, run.agent, run.setting)
         with naming(f"{labelled(run.agent, run.setting)} on {run.environment}"):
             spec = resolve(run.spec)
-            if key not in self._settings:
-                self._settings[key] = _try_out(spec, self.experiment, is_tuned=bool(run.setting))
+            if key not in self._configs:
+                self._configs[key] = _try_out(spec, self.experiment, is_tuned=bool(run.setting))
         folder = self.out / run_folder(replace(run, agent=folder_label), spec)
         if not (folder / files.CONFIG).exists():
             state = "new" if self._earlier.get((*key, spec.seed), folder) == folder else "changed"
-        elif _is_outdated(files.read_config(folder), spec, self._settings[key]):
+        elif folder in self.unwanted or _is_outdated(files.read_config(folder), spec, self._configs[key]):
             state = "outdated"
         else:
             state = "finished" if (folder / files.SUMMARY).exists() else "unfinished"
-        return Job(run.environment, run.agent, spec, folder, state, run.setting, self._settings[key])
+        return Job(
+            run.environment, run.agent, spec, folder, state, run.setting, self._configs[key]["settings"]
+        )
 
     def _winner(self, trials: list[tuple[Run, Job]], tuning_is_over: bool) -> Run | None:
         finished = [job.state == "finished" for _, job in trials]
@@ -128,10 +135,9 @@ class Planner:
 
 def run_folder(run: Run, resolved: RunSpec) -> Path:
     """A path that depends only on the run's own labels, settings and seed."""
-    # Runs from before the setting existed had one value, and keep their folders.
-    arguments = {
-        name: value for name, value in resolved.agent_args.items() if (name, value) != ("two_values", False)
-    }
+    # Runs from before these switches existed had them off, and keep their folders.
+    off = ("two_values", False), ("bounded", False)
+    arguments = {name: value for name, value in resolved.agent_args.items() if (name, value) not in off}
     specification = replace(resolved, agent_args=arguments).to_dict()
     identity = json.dumps([run.environment, run.agent, specification], sort_keys=True)
     digest = hashlib.sha256(identity.encode()).hexdigest()[:10]
@@ -141,20 +147,23 @@ def run_folder(run: Run, resolved: RunSpec) -> Path:
 def changed_defaults(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
     """An argument that only one of them has was added or removed by an upgrade, which changes no result.
 
-    The exception is ``two_values``: a run without it had one value.
+    The exceptions are the switches that ask for the first release's agents.
     """
-    old = {"two_values": False} | dict(flatten(saved))
+    old = first_release_switches(saved) | dict(flatten(saved))
     return [name for name, value in flatten(current) if name != "seed" and old.get(name, value) != value]
 
 
-def _is_outdated(config: dict[str, Any], spec: RunSpec, settings: dict[str, Any]) -> bool:
-    has_other_budget = config["run"]["budget"] != vars(spec.budget)
-    return has_other_budget or bool(changed_defaults(config["settings"], settings))
+def _is_outdated(saved: dict[str, Any], spec: RunSpec, current: dict[str, Any]) -> bool:
+    has_other_budget = saved["run"]["budget"] != vars(spec.budget)
+    has_other_code = saved.get("modules", current["modules"]) != current["modules"]
+    return (
+        has_other_budget or has_other_code or bool(changed_defaults(saved["settings"], current["settings"]))
+    )
 
 
 def _try_out(spec: RunSpec, experiment: Experiment, is_tuned: bool) -> dict[str, Any]:
-    with make_env(spec.env_id, spec.env_args) as env:
-        config = make_config(spec, env, build_model(spec, env))
+    with training_envs(spec) as (env, envs):
+        config = make_config(spec, env, build_model(spec, env, envs))
     # A table can say n/a, but a winner or an exponent needs numbers.
     needed = [*experiment.tuning_metrics] if is_tuned else []
     needed += [experiment.scaling.metric] if experiment.scaling else []
@@ -167,4 +176,4 @@ def _try_out(spec: RunSpec, experiment: Experiment, is_tuned: bool) -> dict[str,
             states_needed(str(metric.argument), config["n_states"])
         if metric.name == "states_at_step" and spec.budget.spent(int(str(metric.argument)) - 1, 0):
             raise ValueError(f"{metric} lies beyond the budget of {spec.budget}")
-    return config["settings"]
+    return config

@@ -20,7 +20,7 @@ import torch
 
 from sb3_ext.experiments import folder as files
 from sb3_ext.experiments.building import build_model, make_config
-from sb3_ext.experiments.environments import make_env
+from sb3_ext.experiments.environments import training_envs
 from sb3_ext.experiments.planning import Job, changed_defaults
 from sb3_ext.experiments.spec import RunSpec
 from sb3_ext.experiments.sweep import LOCK_SECONDS, Backend, Driver, Outcome, failure
@@ -138,8 +138,8 @@ def _train(spec: RunSpec, settings: dict[str, Any]) -> dict[str, bytes] | tuple[
     """On a node: the finished run's files by name, or an error and its traceback."""
     torch.set_num_threads(1)
     try:
-        with make_env(spec.env_id, spec.env_args) as env:
-            own = make_config(spec, env, build_model(spec, env))["settings"]
+        with training_envs(spec) as (env, envs):
+            own = make_config(spec, env, build_model(spec, env, envs))["settings"]
         if changed := changed_defaults(settings, own):
             raise ValueError(
                 f"this node has another default for {changed[0]}; install the same version on it"

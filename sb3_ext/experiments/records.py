@@ -18,7 +18,7 @@ _STEP_COLUMN = "time/total_timesteps"
 
 
 class Records(BaseCallback, KVWriter):
-    """A callback, and an output for SB3's logger, that keeps a single environment's history.
+    """A callback, and an output for SB3's logger, that keeps a run's history.
 
     All of it lives in memory and in the checkpoint, and the CSV files are rewritten from it. They
     therefore never hold a torn row, or one from steps that a resumed run takes again.
@@ -43,13 +43,13 @@ class Records(BaseCallback, KVWriter):
         return self._clock.time_to_learn if self._clock else None
 
     def _on_step(self) -> bool:
-        info = self.locals["infos"][0]
-        if "regret" in info:
-            self.regret.append(info["regret"] + (self.regret[-1] if self.regret else 0.0))
-        if self.locals["dones"][0]:
-            length, total = info["episode"]["l"], info["episode"]["r"]
-            self.episodes.append((self.num_timesteps, length, total, self.visits.unique_states))
-            if self._clock:
+        for info, done in zip(self.locals["infos"], self.locals["dones"], strict=True):
+            if "regret" in info:
+                self.regret.append(info["regret"] + (self.regret[-1] if self.regret else 0.0))
+            if done:
+                length, total = info["episode"]["l"], info["episode"]["r"]
+                self.episodes.append((self.num_timesteps, length, total, self.visits.unique_states))
+            if done and self._clock:
                 self._bad_episodes.append(bool(info["bad_episode"]))
                 self._clock.record(info["bad_episode"])
         return True

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
 from gym_hardexplore.envs.maze import RandomMaze
@@ -16,6 +17,7 @@ from sb3_ext.experiments import folder as files
 from sb3_ext.experiments.environments import episode_limit, make_env
 from sb3_ext.experiments.evaluation import EPISODE_CAP, fresh_seed, greedy_action, load_run
 from sb3_ext.experiments.heatmaps import read_visits
+from sb3_ext.experiments.spec import RunSpec
 from sb3_ext.visit_map import NO_GEOMETRY
 
 MAX_FPS = 25
@@ -56,7 +58,7 @@ class PolicyFilm(Film):
     def __init__(self, folder: Path, overlay: str | None = None) -> None:
         self._spec, self._model = spec, model = load_run(folder)
         self.title = f"{spec.agent}, {model.num_timesteps:,} steps"
-        self.env = make_env(spec.env_id, {**spec.env_args, **_render_mode(spec.env_id, spec.env_args)})
+        self.env = _env_to_watch(spec)
         self.drawn = can_draw(self.env)
         self._makers = self._find_overlays(folder) if self.drawn else {}
         self._made: dict[str, Overlay | None] = {"none": None}
@@ -104,11 +106,17 @@ class PolicyFilm(Film):
         makers: dict[str, Callable[[], Overlay]] = {}
         if (visits := read_visits(folder)) is not None:
             makers["visits"] = visits.overlay
+        if self._spec.wrappers or self._spec.frame_stack > 1:
+            return makers  # a state alone no longer gives what the agent sees
         if hasattr(model, "q_values"):
             makers["value"] = lambda: self._largest(model.q_values, "Value")
         if getattr(model, "has_novelty", False):
             makers["novelty"] = lambda: self._largest(model.novelty_values, "Value of novelty")
-        if getattr(model, "bonus", None) is not None and hasattr(model, "bonus_values"):
+        if (
+            getattr(model, "bonus", None) is not None
+            and hasattr(model, "bonus_values")
+            and model.bonus.defines("forward")
+        ):
             makers["bonus"] = lambda: self._largest(model.bonus_values, "Bonus")
         if hasattr(model, "q_spread"):
             makers["spread"] = lambda: self._largest(model.q_spread, "Ensemble spread")
@@ -174,9 +182,8 @@ class GrowthFilm(Film):
         """The environment was never opened."""
 
 
-def _render_mode(env_id: str, arguments: dict[str, Any]) -> dict[str, str]:
-    with make_env(env_id, arguments) as env:
-        modes = env.metadata.get("render_modes", ())
-    if "rgb_array" not in modes:
-        raise ValueError(f"{env_id} has no picture to watch; try hardexplore eval")
-    return {"render_mode": "rgb_array"}
+def _env_to_watch(spec: RunSpec) -> gym.Env:
+    with make_env(spec) as env:
+        if "rgb_array" not in env.metadata.get("render_modes", ()):
+            raise ValueError(f"{spec.env_id} has no picture to watch; try hardexplore eval")
+    return make_env(spec, render_mode="rgb_array")

@@ -11,6 +11,8 @@ from gym_hardexplore.checks import check_flag, check_integer, check_number
 MAX_SEED = 2**32 - 1
 MAX_STEPS = 10**9
 MAX_EVAL_EPISODES = 100_000
+MAX_ENVS = 1_024
+MAX_FRAME_STACK = 64
 DEFAULT_STEPS = 100_000
 DEFAULT_EVAL_EPISODES = 20
 DEFAULT_CHECKPOINT_SECONDS = 60.0
@@ -64,6 +66,9 @@ class RunSpec:
     """One agent on one environment with one seed.
 
     :param full_budget: What schedules such as epsilon's span, if ``budget`` cuts a longer run short.
+    :param n_envs: Copies of the environment that train in step. None is the agent's own number.
+    :param wrappers: Innermost first, each as ``{"class": "module:Class", "args": {...}}``.
+    :param frame_stack: How many observations the agent sees at once.
     """
 
     agent: str
@@ -75,17 +80,29 @@ class RunSpec:
     stop: Stop = field(default_factory=Stop)
     eval_episodes: int = DEFAULT_EVAL_EPISODES
     full_budget: Budget | None = None
+    n_envs: int | None = None
+    wrappers: list[dict[str, Any]] = field(default_factory=list)
+    frame_stack: int = 1
 
     def __post_init__(self) -> None:
         check_integer("seed", self.seed, 0, MAX_SEED)
         check_integer("eval_episodes", self.eval_episodes, 0, MAX_EVAL_EPISODES)
+        check_integer("n_envs", 1 if self.n_envs is None else self.n_envs, 1, MAX_ENVS)
+        check_integer("frame_stack", self.frame_stack, 1, MAX_FRAME_STACK)
+        for wrapper in self.wrappers:
+            if ":" not in wrapper["class"]:
+                example = "gymnasium.wrappers:TimeLimit"
+                raise ValueError(
+                    f'a wrapper must be "module:Class", as in {example!r}, got {wrapper["class"]!r}'
+                )
         for name in ("seed", "env"):
             if name in self.agent_args:
                 raise ValueError(f"{name} belongs to the run and cannot be an agent argument")
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data. A run's folder is named by a hash of it, so an unused field is left out."""
-        data = {name: value for name, value in asdict(self).items() if value is not None}
+        unused = {"full_budget": None, "n_envs": None, "wrappers": [], "frame_stack": 1}
+        data = {name: value for name, value in asdict(self).items() if (name, value) not in unused.items()}
         if self.stop.return_above is None:
             del data["stop"]["return_above"]
         return data

@@ -67,6 +67,7 @@ def run_sweep(planner: Planner, backend: Backend, on_outcome: Callable[[Outcome]
                 pending = [job for job in _in_order(plan) if job.folder not in tried]
                 tried.update(job.folder for job in pending)
                 _set_aside(pending)
+                planner.unwanted -= tried
                 for outcome in backend(pending, driver) if pending else ():
                     on_outcome(outcome)
                 if driver.wants_pause():

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,9 +15,9 @@ from threadpoolctl import threadpool_limits
 
 from sb3_ext.experiments import checkpoints
 from sb3_ext.experiments import folder as files
-from sb3_ext.experiments.agents import agent_class
+from sb3_ext.experiments.agents import agent_class, first_release_switches
 from sb3_ext.experiments.building import build_model, make_config, resolve
-from sb3_ext.experiments.environments import count_states, episode_limit, make_env
+from sb3_ext.experiments.environments import count_states, episode_limit, training_envs
 from sb3_ext.experiments.evaluation import evaluate
 from sb3_ext.experiments.heatmaps import plot_visits
 from sb3_ext.experiments.plots import plot_run
@@ -77,8 +76,8 @@ def train_run(
     if not options.restart:
         _check_vacant(folder)  # before the environment is built, since that may overwrite its own logs
     # Built first, so that a mistake leaves no folder behind.
-    with closing(make_env(spec.env_id, spec.env_args)) as env:
-        model = build_model(spec, env)
+    with training_envs(spec) as (env, envs):
+        model = build_model(spec, env, envs)
         config = make_config(spec, env, model)
         with files.locked(folder, options.lock_seconds):
             if not options.restart:
@@ -124,16 +123,16 @@ def _resume(folder: Path, options: Options, budget: Budget | None) -> dict[str, 
             raise ValueError(f"{folder} kept no checkpoint, so it cannot be extended")
         # A finished run that is extended would otherwise stop again at once.
         spec = replace(spec, stop=Stop())
-    with closing(make_env(spec.env_id, spec.env_args)) as env:
+    with training_envs(spec) as (env, envs):
         records = Records(env)
         if checkpoint is None:
-            if "loop_penalty" in config["settings"] and "two_values" not in config["settings"]:
-                spec = replace(spec, agent_args=spec.agent_args | {"two_values": False})  # as it was begun
-            model = build_model(spec, env)
+            switches = first_release_switches(config["settings"])
+            spec = replace(spec, agent_args=spec.agent_args | switches)  # as it was begun
+            model = build_model(spec, env, envs)
         else:
             with_classes(spec.agent_args)  # imports the modules that the saved model refers to
             device = spec.agent_args.get("device", "auto")
-            model = checkpoints.load_model(checkpoint, agent_class(spec.agent), env, device)
+            model = checkpoints.load_model(checkpoint, agent_class(spec.agent), envs, device)
             records.load_state_dict(checkpoints.load_records(checkpoint))
             records.resumes += 1
             # Loading reseeds with the run's seed, which would replay its first random numbers.
@@ -224,7 +223,9 @@ class _Session(BaseCallback):
         if self._states_needed is not None and self.records.visits.unique_states >= self._states_needed:
             return "states"
         episodes, threshold = self.records.episodes, self.spec.stop.return_above
-        if threshold is not None and episodes and episodes[-1][2] > threshold:
+        if threshold is not None and any(
+            total > threshold for _, _, total, _ in episodes[-self.model.n_envs :]
+        ):
             return "return"
         spent = self.spec.budget.spent(self.model.num_timesteps, len(episodes))
         return "budget" if spent else None

@@ -1,16 +1,25 @@
 """The user's own modules and classes, which experiment files and commands name as ``module:Name``."""
 
+import ast
+import hashlib
 import sys
+from collections.abc import Iterator
 from importlib import import_module
+from importlib.util import resolve_name
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import gymnasium as gym
+
 from gym_hardexplore.checks import check_choice
+from sb3_ext.experiments.arguments import flatten
+from sb3_ext.experiments.spec import RunSpec
 
 # Only these arguments name classes, besides those that end in _class. Text in any other stays text.
 _CLASS_ARGUMENTS = ("activation_fn", "bonus", "policy")
 _OUR_PACKAGES = ("gym_hardexplore", "sb3_ext", "__main__")
+_INSTALLED = {"site-packages", "dist-packages"}
 
 _folders: list[Path] = []
 
@@ -58,6 +67,36 @@ def with_classes(arguments: dict[str, Any]) -> dict[str, Any]:
             elif name not in ("bonus", "policy"):  # these two have short names as well
                 raise ValueError(f'{name} must be "module:Class", as in "torch.optim:RMSprop", got {value!r}')
     return loaded
+
+
+def source_digests(spec: RunSpec) -> dict[str, str]:
+    """A digest of each of the user's modules that a built run names, and of theirs that those import.
+
+    Comments and layout do not count. Installed packages are not the user's, unless installed as editable.
+    """
+    texts = [spec.agent, spec.env_id, *(wrapper["class"] for wrapper in spec.wrappers)]
+    texts += [value for _, value in flatten(spec.agent_args) if isinstance(value, str)]
+    texts.append(str(gym.spec(spec.env_id.rpartition(":")[2]).entry_point))
+    waiting, digests = [text.rpartition(":")[0] for text in texts], {}
+    while waiting:
+        name = waiting.pop()
+        path = Path(getattr(sys.modules.get(name), "__file__", None) or "")
+        is_library = name.partition(".")[0] in (*_OUR_PACKAGES, *sys.stdlib_module_names)
+        if name in digests or path.suffix != ".py" or is_library or _INSTALLED & set(path.parts):
+            continue
+        tree = ast.parse(path.read_bytes())
+        digests[name] = hashlib.sha256(ast.unparse(tree).encode()).hexdigest()[:16]
+        waiting += _imported(tree, sys.modules[name].__package__)
+    return dict(sorted(digests.items()))
+
+
+def _imported(tree: ast.AST, package: str | None) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            parent = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (parent, *(f"{parent}.{alias.name}" for alias in node.names))
 
 
 def local_modules() -> list[Path]:
