@@ -24,6 +24,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mkdocs build --config-file .ci/mkdocs.yml
 
 # On Linux, PyPI's torch brings gigabytes of CUDA. Look for the CPU build wherever pip is already set

@@ -8,8 +8,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from sb3_ext.experiments.experiment import load_experiment
-from sb3_ext.experiments.planning import Planner
+from sb3_ext.experiments.sweeps.experiment import load_experiment
+from sb3_ext.experiments.sweeps.planning import Planner
 
 FILE = """\
 format = 1

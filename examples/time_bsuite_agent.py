@@ -19,9 +19,9 @@ import torch
 from bsuite.baselines.jax import boot_dqn
 
 from sb3_ext.cli.bench import print_comparisons
-from sb3_ext.experiments import bench_ensemble
-from sb3_ext.experiments.bench_agents import Transition
-from sb3_ext.experiments.timing import Work, compare
+from sb3_ext.experiments.speed import bench_ensemble
+from sb3_ext.experiments.speed.bench_agents import Transition
+from sb3_ext.experiments.speed.timing import Work, compare
 
 
 def bsuite_updating(data: list[Transition], n_actions: int) -> Work:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
@@ -12,24 +12,12 @@ from scipy.sparse.csgraph import breadth_first_order
 
 from gym_hardexplore import ENVIRONMENTS
 from gym_hardexplore.checks import check_arguments, check_choice, check_integer
-from gym_hardexplore.envs.base import DrawnEnv
-from gym_hardexplore.envs.finite import FiniteEnv
-from gym_hardexplore.envs.maze import RandomMaze
-from gym_hardexplore.envs.phase_grid import PhaseGrid
-from gym_hardexplore.envs.swing_up import TIME_STEP, CartPoleSwingUp
+from gym_hardexplore.envs.base import cell_of
 from gym_hardexplore.rendering import Overlay, Window, draw, sidebar
 
 __all__ = ["play"]
 
-# Each game's arrow keys, in its plain action order.
-_ARROWS = {
-    "RandomisedChain-v0": ("left", "right"),
-    "RandomMaze-v0": ("up", "right", "down", "left"),
-    "DeepSea-v0": ("left", "right"),
-    "CartPoleSwingUp-v0": ("left", "", "right"),
-}
 _SYMBOLS = {"left": "←", "up": "↑", "down": "↓", "right": "→"}
-_SWING_UP_ENTRIES = ("x / 3", "x_dot / 3", "sin", "cos", "theta_dot", "time / 10", "centred", "slow")
 _FPS = 50
 _LONGEST_FRAME = 0.1  # After a stall, such as a window drag, the cart resumes rather than leaps.
 
@@ -67,13 +55,14 @@ class _Game:
         if not isinstance(env_id, str):
             raise ValueError(f'play takes an id such as "RandomMaze-v0", got {type(env_id).__name__}')
         env_id = check_choice("environment", env_id.removeprefix("hardexplore/"), ENVIRONMENTS)
-        if env_id not in _ARROWS:
-            raise ValueError(f"{env_id} has no picture to play; choose from: {', '.join(_ARROWS)}")
-        check_arguments(env_id, env_kwargs, load_env_creator(ENVIRONMENTS[env_id][0]))
+        classes = {name: load_env_creator(entry_point) for name, (entry_point, _) in ENVIRONMENTS.items()}
+        if env_id not in (games := [name for name, cls in classes.items() if getattr(cls, "arrows", ())]):
+            raise ValueError(f"{env_id} has no picture to play; choose from: {', '.join(games)}")
+        check_arguments(env_id, env_kwargs, classes[env_id])
         if seed is not None:
             check_integer("seed", seed, 0)
         self.results: list[tuple[int, float]] = []
-        self._id, self._arrows = env_id, _ARROWS[env_id]
+        self._id = env_id
         self._rng = np.random.default_rng(seed)
         self._switches = {"a": False, "v": False, "p": False, "o": False, "h": True}
         self._load({**env_kwargs, "render_mode": None}, seed)
@@ -84,25 +73,23 @@ class _Game:
             self._switches[key] = not self._switches[key]
         elif key == "r":
             self._reset()
-        elif key == "n" and isinstance(self.env, RandomMaze):
-            # A horizon that suited the last maze may be too short for this one.
-            fresh: dict[str, Any] = dict.fromkeys(("layout", "symbols", "horizon"))
-            fresh["layout_seed"] = int(self._rng.integers(10**6))
-            self._load({**self._env_kwargs, **fresh})
-        elif key and key in self._arrows and not self._ended:
-            if self._phase is None:
-                self._step(self._arrows.index(key))
+        elif key == "n" and self.env.redrawn(0):
+            self._load(self._env_kwargs | self.env.redrawn(int(self._rng.integers(10**6))))
+        elif key and key in self.env.arrows and not self._ended:
+            if self.env.time_step is None:
+                self._step(self.env.arrows.index(key))
             else:
                 self._started = True
 
     def advance(self, seconds: float, held: Collection[str]) -> bool:
-        """Let time pass in the swing-up, once an arrow has started it. Return whether anything moved."""
+        """Let time pass in a real-time game, once an arrow has started it. Return whether anything moved."""
         if not self._started or self._ended:
             return False
         self._owed += seconds
-        while self._owed >= TIME_STEP and not self._ended:
-            self._owed -= TIME_STEP
-            self._step(1 + ("right" in held) - ("left" in held))
+        while self._owed >= self.env.time_step and not self._ended:
+            self._owed -= self.env.time_step
+            pushed = [key for key in self.env.arrows if key in held]
+            self._step(self.env.arrows.index(pushed[0] if len(pushed) == 1 else ""))
         return True
 
     def frame(self, size: tuple[int, int]) -> np.ndarray:
@@ -117,15 +104,12 @@ class _Game:
         if not panel:
             return board
         keys, observation = self._help() if on["h"] else [], self._observation if on["o"] else None
-        names = _SWING_UP_ENTRIES if self._phase else ()
+        names = self.env.entry_names
         return np.hstack([board, sidebar.draw_sidebar((panel, height), status, keys, observation, names)])
 
     def _load(self, env_kwargs: dict[str, Any], seed: int | None = None) -> None:
-        env = gym.make(self._id, **env_kwargs).unwrapped
-        assert isinstance(env, DrawnEnv)
-        self.env, self._env_kwargs = env, env_kwargs
-        self._phase = PhaseGrid(env) if isinstance(env, CartPoleSwingUp) else None
-        self._visits = np.zeros(env.n_states if isinstance(env, FiniteEnv) else PhaseGrid.n_states)
+        self.env = cast(Any, gym.make(self._id, **env_kwargs).unwrapped)
+        self._env_kwargs, self._visits = env_kwargs, np.zeros(self.env.cells.n_states)
         self._towards_goal: np.ndarray | None = None
         self._reset(seed)
 
@@ -148,20 +132,19 @@ class _Game:
             )
 
     def _arrive(self, observation: np.ndarray, info: dict[str, Any]) -> None:
-        self._observation = observation
-        self._state = self._phase.state_of(observation) if self._phase else info["state_id"]
+        self._observation, self._state = observation, cell_of(info)
         if self._state >= 0:
             self._visits[self._state] += 1
 
     def _path(self) -> list[int] | None:
         """The states after this one on a shortest way to the goal, or None if there is no way."""
         env = self.env
-        if not isinstance(env, FiniteEnv) or self._state < 0:
+        if env.time_step or self._state < 0:
             return None
-        goal = env.goal_id if isinstance(env, RandomMaze) else env.n_states - 1
+        goal = env.goal_id
         if self._towards_goal is None:
             next_states = env.model().next_states[..., 0]  # Outcome 0 is the move as chosen.
-            if isinstance(env, RandomMaze):
+            if env.ends_at_goal:
                 next_states = np.where(next_states < 0, goal, next_states)
             sources, actions = np.nonzero(next_states >= 0)
             edges = (next_states[sources, actions], sources)
@@ -177,29 +160,29 @@ class _Game:
     def _status(self, path: list[int] | None) -> list[str]:
         if self._ended:
             headline = f"{self._ending} (R restarts)"
-        elif self._phase:
+        elif self.env.time_step:
             headline = "Hold an arrow to push" if self._started else "Press an arrow to start"
         else:
             headline = "Arrows are raw actions" if self._switches["a"] else "Arrows move as they point"
         seen = f"Seen {np.count_nonzero(self._visits):,} of {len(self._visits):,} states"
         note = ""
-        if self._switches["p"] and not (self._phase or self._ended):
+        if self._switches["p"] and not (self.env.time_step or self._ended):
             note = "The goal is out of reach" if path is None else f"Steps to the goal: {len(path):,}"
         elif self._env_kwargs.get("layout_seed") is not None:
             note = f"layout_seed={self._env_kwargs['layout_seed']}"
         return [headline, seen, self._last or "No action yet", note]
 
     def _help(self) -> list[tuple[str, str, bool]]:
-        finite = self._phase is None
+        finite = self.env.time_step is None
         rows = [
             (
-                "".join(_SYMBOLS[key] for key in _SYMBOLS if key in self._arrows),
+                "".join(_SYMBOLS[key] for key in _SYMBOLS if key in self.env.arrows),
                 "move" if finite else "push",
                 True,
             ),
             ("A", "raw, scrambled actions", finite),
             ("R", "restart", True),
-            ("N", "new random maze", isinstance(self.env, RandomMaze)),
+            ("N", f"new random {self.env.kind}", bool(self.env.redrawn(0))),
             ("V", "visit heatmap", True),
             ("P", "shortest path", finite),
             ("O", "the agent's observation", True),

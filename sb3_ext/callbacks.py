@@ -11,12 +11,10 @@ from stable_baselines3.common.logger import Image, TensorBoardOutputFormat
 from stable_baselines3.common.vec_env import VecEnv
 
 from gym_hardexplore.checks import check_integer
-from gym_hardexplore.envs.phase_grid import PhaseGrid
-from gym_hardexplore.envs.swing_up import CartPoleSwingUp
-from sb3_ext.last_observations import keep_last_observations
-from sb3_ext.visit_map import NO_GEOMETRY, VisitMap, find_geometries
+from gym_hardexplore.envs.base import cell_of
+from gym_hardexplore.geometry import NO_GEOMETRY, VisitMap
+from sb3_ext.last_observations import RAW_TERMINAL, keep_last_observations, keep_raw_last_observations
 
-_RAW_TERMINAL = "raw_terminal_observation"
 _VISITS_BEFORE_WARNING = 2_000
 
 
@@ -104,7 +102,7 @@ class UniqueStateVisitCallback(BaseCallback):
         self._env = env
         self._normaliser = self.model.get_vec_normalize_env()
         if self._normaliser is not None:
-            _keep_raw_terminal_observations(self._normaliser.venv)
+            keep_raw_last_observations(self._normaliser, True)
         self.n_states = env.get_attr("n_states", 0)[0] if env.has_attr("n_states") else None
         self._start_map(env)
         self._start_logging_heatmaps()
@@ -114,8 +112,8 @@ class UniqueStateVisitCallback(BaseCallback):
                 self._visit(info, self.model._last_obs, index)
 
     def _start_map(self, env: VecEnv) -> None:
-        found = find_geometries(env)
-        self._phase: PhaseGrid | None = None
+        is_drawn = env.has_attr("geometry_arguments") and env.get_attr("kind", 0)[0]
+        found = env.get_attr("geometry") if is_drawn else []
         if not found or any(other != found[0] for other in found):
             self.visit_map = None
             self._why_no_map = "the parallel environments differ in shape" if found else NO_GEOMETRY
@@ -128,10 +126,6 @@ class UniqueStateVisitCallback(BaseCallback):
             self.visit_map = VisitMap(geometry, dict(counts), list(self.first_seen))
         elif self.visit_map is None or self.visit_map.geometry != geometry:
             self.visit_map = VisitMap(geometry)
-        if isinstance(twin := self.visit_map.env, CartPoleSwingUp):
-            self._twin, self._phase = twin, PhaseGrid(twin)
-            source = env if self._normaliser is None else self._normaliser.venv
-            self._sees_physics = source.observation_space == twin.observation_space
 
     def _start_logging_heatmaps(self) -> None:
         self._boards = [out for out in self.logger.output_formats if isinstance(out, TensorBoardOutputFormat)]
@@ -171,10 +165,10 @@ class UniqueStateVisitCallback(BaseCallback):
         if self.heatmap_every and self.num_timesteps > self._logged_at:
             self._log_heatmap()
         if self._normaliser is not None:
-            vars(self._normaliser.venv).pop("step_wait", None)
+            keep_raw_last_observations(self._normaliser, False)
 
     def _visit(self, info: dict[str, Any], batch: Any, index: int, terminal: bool = False) -> None:
-        if self.visit_map is not None and (cell := self._cell(info, batch, index, terminal)) >= 0:
+        if self.visit_map is not None and (cell := cell_of(info)) >= 0:
             self.visit_map.add(cell, self.num_timesteps)
         state: Hashable
         if self.key is None and "state_id" in info:
@@ -197,21 +191,8 @@ class UniqueStateVisitCallback(BaseCallback):
         observation = {k: v[index] for k, v in batch.items()} if isinstance(batch, dict) else batch[index]
         if not terminal:
             return observation
-        last = info.get(_RAW_TERMINAL, info.get("terminal_observation"))
+        last = info.get(RAW_TERMINAL, info.get("terminal_observation"))
         return None if last is None else _cast_like(last, observation)
-
-    def _cell(self, info: dict[str, Any], batch: Any, index: int, terminal: bool) -> int:
-        """The place on the map, or -1 for none."""
-        if self._phase is None:
-            return int(info.get("state_id", -1))
-        observation = None
-        if self._sees_physics:
-            observation = self._observation(info, batch, index, terminal)
-        elif not terminal:
-            # A wrapper has changed the observation, so ask the environment, which has by now been reset.
-            state = self.training_env.env_method("snapshot", indices=index)[0].trail[-1]
-            observation = self._twin.observation_at(*state)
-        return -1 if observation is None else self._phase.state_of(observation)
 
     def _count(self, state: Hashable) -> None:
         if state in self.counts:
@@ -244,19 +225,3 @@ def _cast_like(observation: Any, example: Any) -> Any:
     if isinstance(example, dict):
         return {name: _cast_like(observation[name], part) for name, part in example.items()}
     return np.asarray(observation, dtype=example.dtype)[()]
-
-
-def _keep_raw_terminal_observations(venv: VecEnv) -> None:
-    """Copy terminal observations aside before ``VecNormalize`` rounds and clips them beyond recovery.
-
-    A wrapper would be neater, but ``EvalCallback`` needs the training and evaluation stacks to match.
-    """
-
-    def step_wait() -> Any:
-        result = type(venv).step_wait(venv)
-        for info in result[3]:
-            if "terminal_observation" in info:
-                info[_RAW_TERMINAL] = info["terminal_observation"]
-        return result
-
-    vars(venv)["step_wait"] = step_wait

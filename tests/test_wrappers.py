@@ -1,6 +1,5 @@
 """IntrinsicRewardWrapper: its rewards by hand, and its place among Stable-Baselines3's tools."""
 
-import re
 from pathlib import Path
 
 import gymnasium as gym
@@ -267,14 +266,6 @@ def test_a_faulty_bonus_is_named(values, message):
 def test_a_step_before_any_reset_asks_for_one():
     with pytest.raises(RuntimeError, match="call reset"):
         wrap("count").step(np.array([0]))
-
-
-def test_the_pages_snippets_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    text, names = (ROOT / "docs" / "wrapper.md").read_text("utf-8"), {}
-    for snippet in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(re.sub(r"learn\([\d_]+", "learn(1", snippet), names)
-    assert names["env"].warmed_up and names["model"].num_timesteps == 4000
 
 
 def test_evaluating_beside_a_training_env_that_has_no_monitor():

@@ -1,4 +1,4 @@
-"""docs/sb3.md as it is written: the Zoo's own train and enjoy, and the snippet on SB3's tools."""
+"""docs/sb3.md as it is written: the Zoo's own train and enjoy."""
 
 import re
 import subprocess
@@ -52,10 +52,3 @@ def test_a_name_keeps_its_settings_and_dqn_stays_the_zoos_own():
     model = zoo.ALGOS["bs"](env=gym.make("DeepSea-v0"), n_members=2)
     assert (model.prior_scale, model.n_members) == (0, 2)
     assert not {"dqn", "ucb"} & set(zoo.ALGOS)
-
-
-def test_the_pages_snippet_saves_and_carries_on(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (snippet,), names = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL), {}
-    exec(re.sub(r"learn\([\d_]+", "learn(120", snippet), names)
-    assert names["model"].num_timesteps == 240 and names["model"].replay_buffer.size() == 120

@@ -5,7 +5,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections import deque
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import gymnasium as gym
 import numpy as np
@@ -19,6 +19,11 @@ MAX_SEED = 2**32 - 1  # Maps come from RandomState, whose stream NumPy promises 
 TRAIL_LENGTH = 1_001  # A whole dive in the deepest sea.
 
 
+def cell_of(info: dict[str, Any]) -> int:
+    """The tile that a step has reached, or -1 for none."""
+    return int(info.get("cell_id", info.get("state_id", -1)))
+
+
 @dataclass(frozen=True)
 class Snapshot:
     """The episode so far, for drawing."""
@@ -30,9 +35,23 @@ class Snapshot:
 
 
 class DrawnEnv(gym.Env, ABC):
-    """Checks actions, counts steps and renders. A subclass gives the dynamics."""
+    """Checks actions, counts steps and renders. A subclass gives the dynamics, and says how it looks.
+
+    :cvar kind: its name in saved heatmaps
+    :cvar geometry_arguments: the attributes that fix its picture, which are also arguments that rebuild it
+    :cvar view: the ``module:Class`` that draws it. As text, it does not load pygame
+    :cvar arrows: the key for each move, in the plain action order, or "" for the move made with no key held
+    :cvar time_step: seconds a step, if it is played in real time and not a step to a key
+    :cvar entry_names: of its observation's entries, if they have names
+    """
 
     metadata = {"render_modes": ["human", "rgb_array", "ansi"], "render_fps": 20}  # noqa: RUF012
+    kind: ClassVar[str] = ""
+    geometry_arguments: ClassVar[tuple[str, ...]] = ()
+    view: ClassVar[str] = ""
+    arrows: ClassVar[tuple[str, ...]] = ()
+    time_step: ClassVar[float | None] = None
+    entry_names: ClassVar[tuple[str, ...]] = ()
     _state: Any
 
     def __init__(self, n_actions: int, horizon: int, render_mode: str | None) -> None:
@@ -64,6 +83,21 @@ class DrawnEnv(gym.Env, ABC):
     @abstractmethod
     def action_for(self, move: int) -> int:
         """The action that makes ``move`` in the current state. Moves are in the plain action order."""
+
+    @property
+    def geometry(self) -> dict[str, Any] | None:
+        """What fixes its picture, as plain data, which can come from another process or a file."""
+        arguments = {name: getattr(self, name) for name in self.geometry_arguments}
+        return {"kind": self.kind, **arguments} if self.kind else None
+
+    @property
+    def cells(self) -> Any:
+        """What numbers the picture's tiles, with ``n_states`` and ``observation_of``: its own states."""
+        return self
+
+    def redrawn(self, seed: int) -> dict[str, Any]:
+        """The arguments that would make another task of its kind, if there are any."""
+        return {}
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

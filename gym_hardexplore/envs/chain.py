@@ -24,6 +24,9 @@ class RandomisedChain(DrawnEnv, FiniteEnv):
     Episode: starts in state 1 and is truncated after ``length + 9`` steps.
     """
 
+    kind, geometry_arguments = "chain", ("length",)
+    view, arrows = "gym_hardexplore.rendering.grid_views:ChainView", ("left", "right")
+
     def __init__(
         self,
         length: int = 100,
@@ -39,7 +42,7 @@ class RandomisedChain(DrawnEnv, FiniteEnv):
             rng.binomial(1, 0.5, self.length).tolist() if randomise else [1] * self.length
         )
         self.observation_space = gym.spaces.Box(0.0, 1.0, (self.length,), np.float32)
-        self.optimal_return = 11.0
+        self.optimal_return, self.goal_id = 11.0, self.length - 1
         self._begin()
 
     def observation_of(self, state_id: int) -> np.ndarray:

@@ -26,6 +26,9 @@ class DeepSea(DrawnEnv, FiniteEnv):
     Gaussian noise to the reward. The cell (row, column) has the id ``row * (row + 1) / 2 + column``.
     """
 
+    kind, geometry_arguments = "deep-sea", ("size", "stochastic")
+    view, arrows = "gym_hardexplore.rendering.grid_views:DeepSeaView", ("left", "right")
+
     def __init__(
         self,
         size: int = 10,
@@ -45,6 +48,7 @@ class DeepSea(DrawnEnv, FiniteEnv):
         self._right: list[int] = right[np.tril_indices(size)].tolist()
         self._slip = 1 / size if self.stochastic else 0.0
         self.n_states = size * (size + 1) // 2
+        self.goal_id = self.n_states - 1
         self.observation_space = gym.spaces.Box(0.0, 1.0, (size, size), np.float32)
         self.optimal_return = self._best_return()
         self._begin()
@@ -77,6 +81,10 @@ class DeepSea(DrawnEnv, FiniteEnv):
     def action_for(self, move: int) -> int:
         right = self._right[self._state]
         return right if check_integer("move", move, 0, 1) else 1 - right
+
+    def learning_clock(self) -> "LearningClock":
+        """What tells when this task has been learnt, from each episode's ``info["bad_episode"]``."""
+        return LearningClock(self.stochastic)
 
     def _best_return(self) -> float:
         # Off the diagonal the treasure is out of reach, so the best that is left is 0, by going left.

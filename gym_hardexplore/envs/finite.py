@@ -29,6 +29,8 @@ class FiniteEnv(gym.Env, ABC):
 
     n_states: int
     horizon: int
+    goal_id: int  # where a picture marks the goal, and a shortest path leads
+    ends_at_goal = False  # if so, no action is ever taken there
 
     @abstractmethod
     def observation_of(self, state_id: int) -> np.ndarray:

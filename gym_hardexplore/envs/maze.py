@@ -35,6 +35,10 @@ class RandomMaze(DrawnEnv, FiniteEnv):
     State ids run in reading order; ``positions`` holds their cells.
     """
 
+    kind, geometry_arguments = "maze", ("layout",)
+    view, arrows = "gym_hardexplore.rendering.grid_views:MazeView", ("up", "right", "down", "left")
+    ends_at_goal = True
+
     def __init__(
         self,
         layout_seed: int | None = None,
@@ -105,6 +109,10 @@ class RandomMaze(DrawnEnv, FiniteEnv):
 
     def action_for(self, move: int) -> int:
         return self._moves[self._state].index(check_integer("move", move, 0, len(MOVES) - 1))
+
+    def redrawn(self, seed: int) -> dict[str, Any]:
+        # A horizon that suited this maze may be too short for the next.
+        return {"layout": None, "symbols": None, "horizon": None, "layout_seed": seed}
 
     def _image(self, state: int) -> np.ndarray:
         row, column = self.positions[state]

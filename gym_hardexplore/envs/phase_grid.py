@@ -1,11 +1,11 @@
 """A grid over the swing-up's continuous states, for heatmaps."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from gym_hardexplore.checks import check_integer
-from gym_hardexplore.envs.swing_up import CartPoleSwingUp
 
 
 class PhaseGrid:
@@ -19,8 +19,9 @@ class PhaseGrid:
     columns = 45
     max_speed = 12.5  # rad/s; a pole that falls from upright passes the bottom at about 8
     n_states = rows * columns
+    unit, caveat = "cells", ", cart at rest"  # for captions
 
-    def __init__(self, env: CartPoleSwingUp) -> None:
+    def __init__(self, env: Any) -> None:
         self._env = env
 
     @classmethod
@@ -29,10 +30,15 @@ class PhaseGrid:
         down = min(max(0.5 - theta_dot / (2 * cls.max_speed), 0.0), 1.0)
         return down * cls.rows, (theta / math.tau + 0.5) % 1.0 * cls.columns
 
+    @classmethod
+    def cell_at(cls, theta: float, theta_dot: float) -> int:
+        """The id of the cell that holds a state."""
+        row, column = cls.locate(theta, theta_dot)
+        return min(int(row), cls.rows - 1) * cls.columns + min(int(column), cls.columns - 1)
+
     def state_of(self, observation: np.ndarray) -> int:
         """The id of the cell that holds an observation."""
-        row, column = self.locate(math.atan2(observation[2], observation[3]), float(observation[4]))
-        return min(int(row), self.rows - 1) * self.columns + min(int(column), self.columns - 1)
+        return self.cell_at(math.atan2(observation[2], observation[3]), float(observation[4]))
 
     def observation_of(self, state_id: int) -> np.ndarray:
         """The observation at a cell's centre, with the cart at rest in the middle at time 0."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from gym_hardexplore.checks import check_integer, check_number
 from gym_hardexplore.envs.base import DrawnEnv
+from gym_hardexplore.envs.phase_grid import PhaseGrid
 
 FORCE = 10.0
 GRAVITY = 9.8
@@ -32,10 +33,15 @@ class CartPoleSwingUp(DrawnEnv):
     flags (1 or -1) for "centred" and "slow".
     Reward: 1 while the pole is high and slow and the cart is centred, less ``move_cost`` for a push.
     Episode: terminates when |x| > 3, and is truncated after 1,000 steps. Its last
-    ``info["is_success"]`` says whether the return is above 100.
+    ``info["is_success"]`` says whether the return is above 100. ``info["cell_id"]`` is its
+    place on the ``PhaseGrid``.
     """
 
     metadata = {"render_modes": ["human", "rgb_array"], "render_fps": 100}  # noqa: RUF012
+    kind, geometry_arguments = "swing-up", ("height_threshold", "x_reward_threshold", "theta_dot_threshold")
+    view, arrows = "gym_hardexplore.rendering.swing_up_view:SwingUpView", ("left", "", "right")
+    time_step = TIME_STEP
+    entry_names = ("x / 3", "x_dot / 3", "sin", "cos", "theta_dot", "time / 10", "centred", "slow")
 
     def __init__(
         self,
@@ -70,6 +76,10 @@ class CartPoleSwingUp(DrawnEnv):
             np.float32,
         )
 
+    @property
+    def cells(self) -> PhaseGrid:
+        return PhaseGrid(self)
+
     def action_for(self, move: int) -> int:
         return check_integer("move", move, 0, 2)
 
@@ -100,5 +110,7 @@ class CartPoleSwingUp(DrawnEnv):
 
     def _observe(self) -> tuple[np.ndarray, dict[str, Any]]:
         x, x_dot, theta, theta_dot = self._state
-        info = {} if self._running else {"is_success": self._return > SUCCESS_RETURN}
+        info: dict[str, Any] = {"cell_id": PhaseGrid.cell_at(theta, theta_dot)}
+        if not self._running:
+            info["is_success"] = self._return > SUCCESS_RETURN
         return self.observation_at(x, x_dot, theta, theta_dot, self._steps), info

@@ -1,6 +1,8 @@
 """A whole picture: header, environment and legend."""
 
+import pkgutil
 from collections.abc import Sequence
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import gymnasium as gym
@@ -9,23 +11,10 @@ import pygame
 
 from gym_hardexplore.checks import check_integer
 from gym_hardexplore.envs.base import DrawnEnv, Snapshot
-from gym_hardexplore.envs.chain import RandomisedChain
-from gym_hardexplore.envs.deep_sea import DeepSea
-from gym_hardexplore.envs.maze import RandomMaze
-from gym_hardexplore.envs.swing_up import CartPoleSwingUp
 from gym_hardexplore.rendering import style
-from gym_hardexplore.rendering.grid_views import ChainView, DeepSeaView, MazeView
 from gym_hardexplore.rendering.overlay import ColourScale, Overlay
 from gym_hardexplore.rendering.style import mark, surface_of, write
-from gym_hardexplore.rendering.swing_up_view import SwingUpView
 from gym_hardexplore.rendering.view import View
-
-VIEWS: dict[type[DrawnEnv], type[View]] = {
-    RandomisedChain: ChainView,
-    RandomMaze: MazeView,
-    DeepSea: DeepSeaView,
-    CartPoleSwingUp: SwingUpView,
-}
 
 
 class Page:
@@ -48,7 +37,15 @@ _pages: WeakKeyDictionary[DrawnEnv, Page] = WeakKeyDictionary()
 
 def can_draw(env: gym.Env) -> bool:
     """Whether `draw` knows this environment, which may be wrapped."""
-    return isinstance(env.unwrapped, tuple(VIEWS))
+    return isinstance(env.unwrapped, DrawnEnv) and bool(env.unwrapped.view)
+
+
+def view_of(env: Any) -> type[View]:
+    """The class that draws this environment, which may be wrapped."""
+    if not can_draw(env):
+        name = type(env.unwrapped).__name__
+        raise ValueError(f"{name} has no picture; the chain, maze, DeepSea and swing-up do")
+    return pkgutil.resolve_name(env.unwrapped.view)
 
 
 def draw(
@@ -65,10 +62,8 @@ def draw(
     ``agent=False`` leaves out the agent, its trail, the step count and the return. ``size`` is
     (width, height). ``caption`` replaces the text beside the title. ``path`` holds state ids to dot.
     """
-    core = env.unwrapped
-    kind = next((view for cls, view in VIEWS.items() if isinstance(core, cls)), None)
-    if kind is None or not isinstance(core, DrawnEnv):
-        raise ValueError(f"{type(core).__name__} has no picture; the chain, maze, DeepSea and swing-up do")
+    core: Any = env.unwrapped
+    kind = view_of(core)
     width, height = kind.default_size if size is None else size
     page = _pages.get(core)
     if page is None or page.size != (width, height):

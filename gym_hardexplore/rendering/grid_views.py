@@ -15,6 +15,8 @@ from gym_hardexplore.rendering.style import Point, draw_trail, mark, surface_of,
 from gym_hardexplore.rendering.tiles import Tiles
 from gym_hardexplore.rendering.view import View
 
+TEXT_COLUMNS = 50
+
 
 class GridView(View):
     """A finite environment, drawn as tiles with markers on them."""
@@ -96,6 +98,11 @@ class ChainView(GridView):
                 )
         self.tiles.paint(frame, np.tile(style.mix(style.FLOOR, style.RULE, 0.35), (length, 1)))
 
+    @staticmethod
+    def text_layout(env: RandomisedChain) -> tuple[np.ndarray, ...]:
+        rows, columns = np.divmod(np.arange(env.length), TEXT_COLUMNS)
+        return np.full((rows[-1] + 1, TEXT_COLUMNS), " "), rows, columns
+
 
 class MazeView(GridView):
     title = "Maze"
@@ -122,6 +129,10 @@ class MazeView(GridView):
         frame[np.roll(solid, inset // 2, axis=0)] = style.RULE
         frame[solid] = style.WALL if pitch >= 10 else style.mix(style.RULE, style.WALL, 0.6)
 
+    @staticmethod
+    def text_layout(env: RandomMaze) -> tuple[np.ndarray, ...]:
+        return np.where(env.walls, "#", " "), *np.transpose(env.positions)
+
 
 class DeepSeaView(GridView):
     title = "DeepSea"
@@ -142,3 +153,7 @@ class DeepSeaView(GridView):
         water = np.linspace(style.mix(style.BACKGROUND, self.SHALLOWS, 0.2), style.BACKGROUND, side)
         frame[int(top) : int(top) + side, int(left) : int(left) + side] = water[:, None]
         self.tiles.paint(frame, np.linspace(self.SHALLOWS, self.DEPTHS, env.size)[rows])
+
+    @staticmethod
+    def text_layout(env: DeepSea) -> tuple[np.ndarray, ...]:
+        return np.full((env.size, env.size), " "), *np.tril_indices(env.size)

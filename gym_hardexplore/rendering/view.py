@@ -28,3 +28,8 @@ class View(ABC):
     @abstractmethod
     def draw(self, surface: pygame.Surface, trail: Sequence[Any], path: Sequence[int], slim: bool) -> None:
         """Draw landmarks, a path of state ids, the trail and the agent; ``slim`` lets an overlay show."""
+
+    @staticmethod
+    def text_layout(env: Any) -> tuple[np.ndarray, ...]:
+        """For ``draw_text``, if it can: a grid of characters, and each state's row and column."""
+        return ()

@@ -9,9 +9,9 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
 from gym_hardexplore.checks import check_integer, check_number, check_positive
-from sb3_ext.agents.reward_scale import PriorScale
 from sb3_ext.agents.settings import auto, usual_defaults
 from sb3_ext.agents.task_value import TaskValueCore
+from sb3_ext.agents.trackers.reward_scale import PriorScale
 from sb3_ext.buffers import Windows
 from sb3_ext.networks import LeakyReLU
 from sb3_ext.observations import ObservationBatch

@@ -153,7 +153,7 @@ class DQNCore(EpsilonDQN):
         resets_envs = reset_num_timesteps or self._last_obs is None
         check_changes(self)
         setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args)
-        keep_last_observations(self.env)  # type: ignore[arg-type]
+        keep_last_observations(self.env)
         self._next_look = 0
         self._check_finite("observation", self._last_obs)
         self.replay_buffer.check_fits(max(map(stored_size, self._current_keys())))

@@ -87,7 +87,11 @@ class BonusPPO(PPO):
 
     def settings(self) -> dict[str, Any]:
         """Every constructor argument that shapes learning, resolved, in a form that JSON can hold."""
-        own = {"bonus": self.bonus_type, "reward_coef": self.reward_coef, "normalize": self.normalize}
+        own: dict[str, Any] = {
+            "bonus": self.bonus_type,
+            "reward_coef": self.reward_coef,
+            "normalize": self.normalize,
+        }
         options = {} if self.bonus is None else bonus_options(type(self.bonus))
         own |= {"policy": self.policy_class.__name__, "bonus_kwargs": options | self.bonus_kwargs}
         settings = plain_data(argument_defaults(PPO) | self.given | own)

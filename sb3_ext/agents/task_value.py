@@ -7,12 +7,12 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from sb3_ext.agents.core import DQNCore
-from sb3_ext.agents.denoise import Denoiser, find_noise
-from sb3_ext.agents.episodes import Episodes
-from sb3_ext.agents.loops import EpisodeCounts
-from sb3_ext.agents.reward_scale import RewardScale
 from sb3_ext.agents.settings import usual_defaults
 from sb3_ext.agents.targets import Backup, Steps
+from sb3_ext.agents.trackers.denoise import Denoiser, find_noise
+from sb3_ext.agents.trackers.episodes import Episodes
+from sb3_ext.agents.trackers.loops import EpisodeCounts
+from sb3_ext.agents.trackers.reward_scale import RewardScale
 from sb3_ext.agents.validation import check_idle, check_task_value
 from sb3_ext.compiled.sampling import draw_runs
 from sb3_ext.observations import ObservationBatch
@@ -112,7 +112,12 @@ class TaskValueCore(DQNCore):
             costs=costs,
             masks=buffer.member_masks(indices),
         )
-        along_runs = True, self.trace, self.cut_trace, *(self._value_bounds() if self.clip_values else ())
+        along_runs: Any = (
+            True,
+            self.trace,
+            self.cut_trace,
+            *(self._value_bounds() if self.clip_values else ()),
+        )
         backup = Backup(self.double_q, self.advantage_coef, self.loss == "huber", *along_runs)
         return self.learner.update(observations, steps, backup, self.max_grad_norm, *self._anchors())
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from sb3_ext.agents.ladder import Ladder
 from sb3_ext.agents.learners import Learner, make_learner
 from sb3_ext.agents.settings import auto, usual_defaults
 from sb3_ext.agents.targets import Backup, Steps
 from sb3_ext.agents.task_value import TaskValueCore
+from sb3_ext.agents.trackers.ladder import Ladder
 from sb3_ext.agents.validation import check_idle, check_novelty
 from sb3_ext.observations import ObservationBatch
 

@@ -1,7 +1,6 @@
 """Approximate RND (Chen 2021): RND with a linear predictor on the Q-network's gradient features."""
 
-from functools import cached_property
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 import torch as th
@@ -10,12 +9,11 @@ from torch import nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from gym_hardexplore.checks import check_choice, check_flag, check_integer, check_number, check_positive
+from sb3_ext.bonuses.approx.fast_features import Shortcut
+from sb3_ext.bonuses.approx.gradients import Features, GradientFeatures
+from sb3_ext.bonuses.approx.predictors import Predictor, ProjectionPredictor, RidgePredictor, SGDPredictor
 from sb3_ext.bonuses.base import Bonus, KeyedBatch, Waiting
-from sb3_ext.bonuses.fast_features import FastFeatures
-from sb3_ext.bonuses.gradients import Features, GradientFeatures
-from sb3_ext.bonuses.predictors import Predictor, ProjectionPredictor, RidgePredictor, SGDPredictor
-from sb3_ext.compiled.gradient_features import root_mean_squares
-from sb3_ext.networks import CPU, Inputs, RunningMoments, to_device
+from sb3_ext.networks import Inputs, RunningMoments, to_device
 
 # The gap holds k floats for each parameter of the network: 2 GB at most.
 MAX_GAP_FLOATS = 500_000_000
@@ -40,7 +38,7 @@ class ApproxRND(Bonus):
     :param n_replayed: replayed pairs in each update of the projection predictor
     :param learning_rate: of the sgd predictor
     :param update_every: the sgd predictor takes one step on each run of this many new pairs
-    :param cache: use the compiled form where it is exact (see ``FastFeatures``)
+    :param cache: use the compiled form where it is exact (see ``Shortcut``)
     """
 
     n_updates: th.Tensor
@@ -95,8 +93,11 @@ class ApproxRND(Bonus):
         self.register_buffer("n_updates", th.tensor(0))
 
         is_fixed_map = predictor == "projection" and features == "frozen" and measure == "rms"
-        self._ridge, self._gap_view = ridge, cast(Any, (None, None, 0))
-        self._may_be_fast = check_flag("cache", cache) and is_fixed_map and not target_noise
+        has_own_formula = any(getattr(type(self), name) is not getattr(ApproxRND, name) for name in _FORMULAS)
+        is_exact = is_fixed_map and not (target_noise or has_own_formula)
+        self._shortcut = Shortcut(
+            self.gradients, self.predictor, unit_length, ridge, check_flag("cache", cache) and is_exact
+        )
 
     @classmethod
     def for_agent(
@@ -111,7 +112,7 @@ class ApproxRND(Bonus):
 
     def start(self, observations: Inputs) -> None:
         self.gradients.refresh()  # the network is still untrained, but now knows its inputs' scale
-        vars(self).pop("_fast", None)
+        self._shortcut.forget()
 
     def forward(self, observations: Inputs) -> th.Tensor:
         if self.k is None:
@@ -136,41 +137,6 @@ class ApproxRND(Bonus):
             if self.n_updates % self.refresh_every == 0:
                 self.gradients.refresh()
 
-    def evaluate(self, batch: KeyedBatch) -> np.ndarray:
-        if fast := self._fast_for(batch):
-            return root_mean_squares(fast.errors(self._flat_gap(), batch))
-        return super().evaluate(batch)
-
-    def evaluate_errors(self, batch: KeyedBatch) -> np.ndarray:
-        """``errors``, as agents call it."""
-        if fast := self._fast_for(batch):
-            return fast.errors(self._flat_gap(), batch)
-        return self.errors(batch.inputs).cpu().numpy()
-
-    def learn(self, batch: KeyedBatch, actions: np.ndarray, next_batch: KeyedBatch) -> None:
-        if fast := self._fast_for(batch):
-            fast.project(self._flat_gap(), batch, actions, self._ridge)
-        else:
-            self.update(batch.inputs, to_device(actions, batch.device), batch.inputs)  # the next are not used
-
-    def _fast_for(self, batch: KeyedBatch) -> FastFeatures | None:
-        return self._fast if self._may_be_fast and batch.device == CPU and hasattr(batch, "sparse") else None
-
-    def _flat_gap(self) -> np.ndarray:
-        """A view of the gap. Making one takes as long as using it, so it is kept until the gap moves."""
-        gap, view, address = self._gap_view
-        if gap is None or gap.data_ptr() != address:
-            gap = self.predictor.gap
-            self._gap_view = gap, view, address = gap, gap.numpy().reshape(-1), gap.data_ptr()
-        return view
-
-    @cached_property
-    def _fast(self) -> FastFeatures | None:
-        # A subclass's own formulas must not be bypassed.
-        if any(getattr(type(self), name) is not getattr(ApproxRND, name) for name in _FORMULAS):
-            return None
-        return FastFeatures.of(self.gradients, self.unit_length)
-
     def _features(self, observations: Inputs, actions: th.Tensor | None = None) -> Features:
         if self.features == "live":
             self.gradients.refresh()
@@ -188,6 +154,22 @@ class ApproxRND(Bonus):
             return squared_error.sqrt_()
         return self.error_moments.divide(squared_error)
 
+    # As agents call it: the same, by compiled kernels where they apply.
+
+    def evaluate(self, batch: KeyedBatch) -> np.ndarray:
+        return self._shortcut.values(batch) if self._shortcut.takes(batch) else super().evaluate(batch)
+
+    def evaluate_errors(self, batch: KeyedBatch) -> np.ndarray:
+        if self._shortcut.takes(batch):
+            return self._shortcut.errors(batch)
+        return self.errors(batch.inputs).cpu().numpy()
+
+    def learn(self, batch: KeyedBatch, actions: np.ndarray, next_batch: KeyedBatch) -> None:
+        if self._shortcut.takes(batch):
+            self._shortcut.project(batch, actions)
+        else:
+            self.update(batch.inputs, to_device(actions, batch.device), batch.inputs)  # the next are not used
+
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        vars(self).pop("_fast", None)
+        self._shortcut.forget()
         super()._load_from_state_dict(*args, **kwargs)

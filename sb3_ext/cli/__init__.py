@@ -13,7 +13,7 @@ import gymnasium as gym
 from rich.text import Text
 
 from gym_hardexplore.checks import check_choice
-from sb3_ext.experiments.interrupts import interrupting_on_sigterm
+from sb3_ext.experiments.runs.interrupts import interrupting_on_sigterm
 
 # Each is a module here, with add_arguments(parser) and run(args). They import torch only inside run.
 COMMANDS = ("list", "play", "train", "eval", "watch", "run", "plot", "bench")

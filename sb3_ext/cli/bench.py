@@ -8,7 +8,7 @@ from gym_hardexplore.checks import check_choice, check_number, check_positive
 from sb3_ext.cli.printing import print_table, progress_bar
 
 if TYPE_CHECKING:
-    from sb3_ext.experiments.timing import Comparison
+    from sb3_ext.experiments.speed.timing import Comparison
 
 GROUPS = ("envs", "agents", "ensemble")
 MAX_SECONDS = 3_600
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from sb3_ext.experiments import bench_agents, bench_ensemble, bench_envs
+    from sb3_ext.experiments.speed import bench_agents, bench_ensemble, bench_envs
 
     modules = {"envs": bench_envs, "agents": bench_agents, "ensemble": bench_ensemble}
     groups = list(dict.fromkeys(check_choice("group", group, GROUPS) for group in args.groups or GROUPS))

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from sb3_ext.cli.printing import print_evaluating, print_values
-from sb3_ext.experiments.spec import DEFAULT_EVAL_EPISODES
+from sb3_ext.experiments.runs.spec import DEFAULT_EVAL_EPISODES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from sb3_ext.experiments.evaluation import evaluate, load_run
+    from sb3_ext.experiments.runs.evaluation import evaluate, load_run
 
     spec, model = load_run(args.folder)
     episodes = (spec.eval_episodes or DEFAULT_EVAL_EPISODES) if args.episodes is None else args.episodes

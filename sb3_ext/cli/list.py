@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from sb3_ext.agents.registry import AGENTS
-    from sb3_ext.experiments.experiment import load_experiment, shipped_experiments
+    from sb3_ext.experiments.sweeps.experiment import load_experiment, shipped_experiments
 
     sections = {
         "Environment": {env_id: description for env_id, (_, description) in ENVIRONMENTS.items()},

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gym_hardexplore.envs.maze_layout import read_layout
-from sb3_ext.experiments.arguments import nest
+from sb3_ext.experiments.runs.arguments import nest
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 

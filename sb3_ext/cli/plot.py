@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gym_hardexplore.checks import check_choice
 from sb3_ext.cli.printing import print_report, print_values
-from sb3_ext.experiments.intervals import BANDS
+from sb3_ext.experiments.reports.intervals import BANDS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,10 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from sb3_ext.experiments.folder import CONFIG, MANIFEST, SUMMARY, read_json
-    from sb3_ext.experiments.heatmaps import plot_visits
-    from sb3_ext.experiments.plots import plot_run
-    from sb3_ext.experiments.report import write_report
+    from sb3_ext.experiments.reports.heatmaps import draw_run
+    from sb3_ext.experiments.reports.report import write_report
+    from sb3_ext.experiments.runs.folder import CONFIG, MANIFEST, SUMMARY, read_json
 
     folder, band = args.folder, args.band and check_choice("band", args.band, BANDS)
     given = {"argument": args.scaling, "metric": args.metric, "reference": args.reference}
@@ -32,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
         if band or scaling:
             raise ValueError(f"{folder} is one run; bands and scaling plots need a sweep")
         print_values(read_json(folder / SUMMARY))
-        for path in filter(None, (plot_run(folder), plot_visits(folder))):
+        for path in draw_run(folder):
             print(f"Wrote {path}")
     elif (folder / CONFIG).exists():
         raise ValueError(f"the run in {folder} has not finished; see hardexplore train --resume")

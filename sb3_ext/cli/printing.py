@@ -16,11 +16,11 @@ from rich.progress import (
 )
 from rich.table import Column, Table
 
-from sb3_ext.experiments.agents import agent_preset
-from sb3_ext.experiments.arguments import describe
+from sb3_ext.experiments.runs.agents import agent_preset
+from sb3_ext.experiments.runs.arguments import describe
 
 if TYPE_CHECKING:
-    from sb3_ext.experiments.report import Report
+    from sb3_ext.experiments.reports.report import Report
 
 
 def print_table(table: Sequence[Sequence[str]]) -> None:

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 from gym_hardexplore.checks import check_choice, check_integer
 from sb3_ext.cli.printing import preset_line, print_report, print_table, progress_bar
-from sb3_ext.experiments.arguments import labelled
-from sb3_ext.experiments.spec import Budget
+from sb3_ext.experiments.runs.arguments import labelled
+from sb3_ext.experiments.runs.spec import Budget
 
 if TYPE_CHECKING:
-    from sb3_ext.experiments.experiment import Experiment
-    from sb3_ext.experiments.planning import Job
-    from sb3_ext.experiments.sweep import Backend, Outcome
+    from sb3_ext.experiments.sweeps.experiment import Experiment
+    from sb3_ext.experiments.sweeps.planning import Job
+    from sb3_ext.experiments.sweeps.sweep import Backend, Outcome
 
 MAX_JOBS = 1_024
 BACKENDS = ("local", "ray")
@@ -52,10 +52,10 @@ def run(args: argparse.Namespace) -> int:
     _check_options(args)
     experiment = _load(args)
 
-    from sb3_ext.experiments.folder import ERROR, locked
-    from sb3_ext.experiments.planning import Planner
-    from sb3_ext.experiments.report import write_report
-    from sb3_ext.experiments.sweep import run_sweep
+    from sb3_ext.experiments.reports.report import write_report
+    from sb3_ext.experiments.runs.folder import ERROR, locked
+    from sb3_ext.experiments.sweeps.planning import Planner
+    from sb3_ext.experiments.sweeps.sweep import run_sweep
 
     out = args.out or Path("runs", experiment.name)
     planner = Planner(experiment, out, args.rerun)
@@ -115,15 +115,15 @@ def _check_options(args: argparse.Namespace) -> None:
     elif args.resume:
         raise ValueError("--resume needs --backend local: runs on Ray keep no checkpoints")
     elif not args.dry_run:
-        from sb3_ext.experiments.ray_backend import check_ray
+        from sb3_ext.experiments.sweeps.ray_backend import check_ray
 
         check_ray(args.address)
 
 
 def _load(args: argparse.Namespace) -> "Experiment":
-    from sb3_ext.experiments import cuts
-    from sb3_ext.experiments.experiment import experiment_path, load_experiment
-    from sb3_ext.experiments.user_code import search_in
+    from sb3_ext.experiments.runs.user_code import search_in
+    from sb3_ext.experiments.sweeps import cuts
+    from sb3_ext.experiments.sweeps.experiment import experiment_path, load_experiment
 
     experiment = load_experiment(args.experiment)
     search_in(experiment_path(args.experiment).parent)
@@ -140,10 +140,10 @@ def _load(args: argparse.Namespace) -> "Experiment":
 
 def _backend(args: argparse.Namespace, runs: int) -> AbstractContextManager["Backend"]:
     if args.backend == "ray" and runs:
-        from sb3_ext.experiments.ray_backend import ray_backend
+        from sb3_ext.experiments.sweeps.ray_backend import ray_backend
 
         return ray_backend(args.address, args.jobs, lambda line: print(line, flush=True))
-    from sb3_ext.experiments.local_backend import LocalBackend
+    from sb3_ext.experiments.sweeps.local_backend import LocalBackend
 
     return nullcontext(LocalBackend(min(args.jobs or 1, max(runs, 1)), args.resume))
 

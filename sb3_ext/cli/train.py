@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from gym_hardexplore.checks import check_positive
 from sb3_ext.cli.options import add_env_options, env_arguments, parse_pairs
 from sb3_ext.cli.printing import preset_line, print_evaluating, print_values, progress_bar
-from sb3_ext.experiments.spec import (
+from sb3_ext.experiments.runs.spec import (
     DEFAULT_CHECKPOINT_SECONDS,
     DEFAULT_EVAL_EPISODES,
     DEFAULT_STEPS,
@@ -19,8 +19,8 @@ from sb3_ext.experiments.spec import (
 )
 
 if TYPE_CHECKING:
-    from sb3_ext.experiments.records import Records
-    from sb3_ext.experiments.windows import TrainingWindow
+    from sb3_ext.experiments.runs.records import Records
+    from sb3_ext.experiments.watch.windows import TrainingWindow
 
 # What a resumed run takes from its folder.
 _FIXED = (
@@ -80,10 +80,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from sb3_ext.experiments.building import resolve
-    from sb3_ext.experiments.folder import slug
-    from sb3_ext.experiments.interrupts import pausing_on_signals
-    from sb3_ext.experiments.training import Options, train_run
+    from sb3_ext.experiments.reports.heatmaps import draw_run
+    from sb3_ext.experiments.runs.building import resolve
+    from sb3_ext.experiments.runs.folder import slug
+    from sb3_ext.experiments.runs.interrupts import pausing_on_signals
+    from sb3_ext.experiments.runs.training import Options, train_run
 
     budget = None if args.steps is None and args.episodes is None else Budget(args.steps, args.episodes)
     seconds = check_positive("--checkpoint-every", args.checkpoint_every)
@@ -110,7 +111,13 @@ def run(args: argparse.Namespace) -> int:
             if window is not None:
                 window.update(records.visits.visit_map, steps)
 
-        options = Options(seconds, should_pause=signalled, on_progress=show, on_evaluating=print_evaluating)
+        options = Options(
+            seconds,
+            should_pause=signalled,
+            on_progress=show,
+            on_evaluating=print_evaluating,
+            on_finished=draw_run,
+        )
         summary = train_run(folder, spec, options, budget)
     if summary is None:
         print(f"Paused. Carry on with: hardexplore train --resume {shlex.quote(str(folder))}")
@@ -122,11 +129,11 @@ def run(args: argparse.Namespace) -> int:
 
 def _open_window(spec: RunSpec | None, folder: Path) -> "TrainingWindow":
     """Opened before training, so that a missing display or geometry leaves no folder behind."""
+    from gym_hardexplore.geometry import NO_GEOMETRY
     from gym_hardexplore.rendering import can_draw
-    from sb3_ext.experiments.environments import make_env
-    from sb3_ext.experiments.folder import read_config
-    from sb3_ext.experiments.windows import TrainingWindow
-    from sb3_ext.visit_map import NO_GEOMETRY
+    from sb3_ext.experiments.runs.environments import make_env
+    from sb3_ext.experiments.runs.folder import read_config
+    from sb3_ext.experiments.watch.windows import TrainingWindow
 
     spec = spec or RunSpec.from_dict(read_config(folder)["run"])
     with make_env(spec) as env:

@@ -21,10 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from sb3_ext.experiments.folder import MANIFEST
-    from sb3_ext.experiments.gifs import write_gif
-    from sb3_ext.experiments.replay import GrowthFilm, PolicyFilm
-    from sb3_ext.experiments.windows import show_film
+    from sb3_ext.experiments.runs.folder import MANIFEST
+    from sb3_ext.experiments.watch.gifs import write_gif
+    from sb3_ext.experiments.watch.replay import GrowthFilm, PolicyFilm
+    from sb3_ext.experiments.watch.windows import show_film
 
     folder, gif = args.folder, args.gif
     if args.overlay is not None:

@@ -6,7 +6,7 @@ import pytest
 
 from gym_hardexplore import make
 from sb3_ext import make_agent
-from sb3_ext.agents.denoise import cell_widths, snapped
+from sb3_ext.agents.trackers.denoise import cell_widths, snapped
 
 
 def widths_of(series):

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from sb3_ext.agents import episodes as module
-from sb3_ext.agents.episodes import Episodes
-from sb3_ext.agents.ladder import Ladder, shares, shortfall
-from sb3_ext.agents.reward_scale import RewardScale, centred, value_bounds
+from sb3_ext.agents.trackers import episodes as module
+from sb3_ext.agents.trackers.episodes import Episodes
+from sb3_ext.agents.trackers.ladder import Ladder, shares, shortfall
+from sb3_ext.agents.trackers.reward_scale import RewardScale, centred, value_bounds
 from sb3_ext.buffers import TransitionBuffer
 from sb3_ext.compiled.sampling import draw_runs, merge
 

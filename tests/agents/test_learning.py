@@ -8,7 +8,8 @@ from stable_baselines3.common.callbacks import StopTrainingOnMaxEpisodes
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ext import ApproxRNDDQN, BonusDQN, BootstrappedDQN, UniqueStateVisitCallback, make_agent
-from sb3_ext.agents import loops, registry
+from sb3_ext.agents import registry
+from sb3_ext.agents.trackers import loops
 
 
 def test_a_seed_gives_one_run(name, small, learned_state, assert_same):

@@ -254,7 +254,7 @@ def test_large_images_get_a_cheap_network_and_a_bonus_from_its_head(noise_env):
     assert isinstance(model.learn(16).q_net.features_extractor, StridedExtractor)
     assert (model.batch_size, model.train_freq.frequency) == (32, 4)
     batch = model._recent_observations()
-    assert model.bonus._fast is not None
+    assert model.bonus._shortcut.takes(batch)
     np.testing.assert_allclose(model.bonus.evaluate(batch), model.bonus(batch.inputs), atol=1e-3)
 
 

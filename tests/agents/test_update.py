@@ -212,7 +212,7 @@ def test_the_compiled_bonus_changes_no_run(small, env, two_values):
         small("approx-rnd", env, two_values=two_values, bonus_kwargs={"cache": cache}).learn(60)
         for cache in (True, False)
     ]
-    assert [bool(vars(model.bonus).get("_fast")) for model in models] == [True, False]
+    assert [model.bonus._shortcut.takes(model._recent_observations()) for model in models] == [True, False]
     np.testing.assert_array_equal(*(model.replay_buffer.actions for model in models))
     states = models[0].replay_buffer.observations[:, 0].squeeze()
     np.testing.assert_allclose(*(model.bonus_values(states) for model in models), atol=1e-4)

@@ -149,7 +149,7 @@ def test_the_compiled_form_changes_nothing(hidden, settings, has_torso):
         plain.update(rows, actions, rows)
         np.testing.assert_allclose(fast.evaluate(batch_of(states)), plain(states), atol=2e-4, rtol=1e-3)
     np.testing.assert_allclose(fast.evaluate_errors(batch_of(states)), plain.errors(states), atol=5e-4)
-    assert fast._fast is not None
+    assert fast._shortcut.takes(batch_of(states))
 
 
 def test_what_the_compiled_form_does_not_cover_goes_by_autograd():

@@ -7,8 +7,8 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import NatureCNN
 from torch import nn
 
-from sb3_ext.bonuses import gradients
-from sb3_ext.bonuses.gradients import GradientFeatures, autodiff_gradients
+from sb3_ext.bonuses.approx import gradients
+from sb3_ext.bonuses.approx.gradients import GradientFeatures, autodiff_gradients
 from sb3_ext.networks import SmallCNN
 
 ACTIONS = np.array([0, 2, 1, 1, 0, 2])

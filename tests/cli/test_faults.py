@@ -12,8 +12,9 @@ import torch as th
 from gymnasium.envs.registration import EnvSpec
 
 from sb3_ext import memory
-from sb3_ext.experiments import evaluation, report, training
-from sb3_ext.experiments.evaluation import load_run
+from sb3_ext.experiments.reports import heatmaps, report
+from sb3_ext.experiments.runs import evaluation
+from sb3_ext.experiments.runs.evaluation import load_run
 
 TRAIN = "train dqn RandomisedChain-v0 --steps 20 --out r"
 SWEEP = """format = 1
@@ -28,7 +29,7 @@ agents = [{name = "stable_baselines3:PPO", args = {n_steps = 8, batch_size = 8, 
 
 @pytest.fixture
 def no_run_pictures(monkeypatch):
-    monkeypatch.setattr(training, "plot_run", lambda *_: None)
+    monkeypatch.setattr(heatmaps, "plot_run", lambda *_: None)
 
 
 def signal_before(monkeypatch, module, name, number):

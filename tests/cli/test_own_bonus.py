@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from sb3_ext import BonusDQN
-from sb3_ext.experiments.wrapping import stacked
+from sb3_ext.experiments.runs.wrapping import stacked
 
 CHAIN = "RandomisedChain-v0 --env-arg length=5 --eval-episodes 1"
 BONUS = """

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from sb3_ext.experiments.evaluation import load_run
+from sb3_ext.experiments.runs.evaluation import load_run
 
 STORED_RUN = Path(__file__).parents[1] / "fixtures" / "run"
 RESUME = "train --resume run --steps 60"

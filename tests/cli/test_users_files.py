@@ -9,8 +9,8 @@ import pytest
 from gymnasium.envs.registration import EnvSpec
 
 from gym_hardexplore.envs.chain import RandomisedChain
-from sb3_ext.experiments import training
-from sb3_ext.experiments.ledger import LEDGER
+from sb3_ext.experiments.reports import heatmaps
+from sb3_ext.experiments.reports.ledger import LEDGER
 
 TRAIN = "train dqn RandomisedChain-v0 --steps 20 --eval-episodes 0 --out r"
 SWEEP = """format = 1
@@ -25,8 +25,8 @@ agents = [{name = "dqn"}]
 
 @pytest.fixture(autouse=True)
 def no_run_pictures(monkeypatch):
-    monkeypatch.setattr(training, "plot_run", lambda *_: None)
-    monkeypatch.setattr(training, "plot_visits", lambda *_: None)
+    monkeypatch.setattr(heatmaps, "plot_run", lambda *_: None)
+    monkeypatch.setattr(heatmaps, "plot_visits", lambda *_: None)
 
 
 def contents(folder):

@@ -1,24 +1,12 @@
-"""The environment pages' snippets, and the script that draws their pictures."""
+"""The script that draws the environment pages' pictures."""
 
-import re
 import runpy
 from pathlib import Path
 
-import pytest
 from PIL import Image
 
 ROOT = Path(__file__).parents[2]
 NAMES = ["chain", "maze", "deep-sea", "swing-up"]
-
-
-@pytest.mark.parametrize("page", ["play", *(f"environments/{name}" for name in NAMES)])
-def test_the_snippets_run(page):
-    names = {}
-    for snippet in re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text("utf-8"), re.S
-    ):
-        exec(snippet, names)
-    assert names["env"].reset()[0] in names["env"].observation_space
 
 
 def test_the_example_draws_each_pages_picture(tmp_path):

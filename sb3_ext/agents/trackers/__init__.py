@@ -1,0 +1,1 @@
+"""What an agent keeps track of beside its networks: episodes, rewards, betas and noise."""

@@ -1,0 +1,127 @@
+"""Linear predictors W of a fixed random target V, on gradient features.
+
+Only the gap (W - V)' is ever needed, so that is what they hold. W starts at 0, and V ~ N(0, I).
+"""
+
+import torch as th
+from torch import nn
+
+from sb3_ext.bonuses.approx.gradients import Features
+from sb3_ext.bonuses.base import SavesOptimisers
+
+# The ridge predictor's covariance has this many rows and columns at most: 800 MB.
+MAX_RIDGE_FEATURES = 10_000
+# Far below RMSprop's eps squared. Denormals, and torch's square roots of zero, are several times slower.
+SQUARES_FLOOR = 1e-30
+FLOOR_INTERVAL = 128
+
+
+class Predictor(SavesOptimisers):
+    """The gap between W and V, shaped (features, k)."""
+
+    def __init__(self, n_features: int, k: int, target_noise: float) -> None:
+        super().__init__()
+        self.target_noise = target_noise
+        self.gap = nn.Parameter(th.randn(n_features, k), requires_grad=False)
+
+    def errors(self, features: Features) -> th.Tensor:
+        """The signed errors (W - V) phi, shaped (batch, actions, k)."""
+        return features.times(self.gap)
+
+    def update(self, features: Features) -> None:
+        """Fit the given pairs, whose action axis has length 1."""
+        raise NotImplementedError
+
+    def with_noise(self, errors: th.Tensor) -> th.Tensor:
+        """The errors against targets V phi + N(0, target_noise^2)."""
+        return errors - self.target_noise * th.randn_like(errors) if self.target_noise else errors
+
+
+class RidgePredictor(Predictor):
+    """Exact ridge regression, by rank-one updates of C = (X'X + ridge I)^-1.
+
+    With target noise of variance ``ridge``, the expected squared error is ridge phi' C phi.
+    """
+
+    covariance: th.Tensor
+
+    def __init__(self, n_features: int, k: int, target_noise: float, ridge: float) -> None:
+        if n_features > MAX_RIDGE_FEATURES:
+            raise ValueError(
+                f"the ridge predictor takes networks of up to {MAX_RIDGE_FEATURES:,} parameters, and this "
+                f'one has {n_features:,}; use predictor="projection" or a smaller network'
+            )
+        super().__init__(n_features, k, target_noise)
+        self.ridge = ridge
+        self.register_buffer("covariance", th.eye(n_features, dtype=th.float64) / ridge)
+
+    def update(self, features: Features) -> None:
+        for phi in features.dense().flatten(0, 1):
+            direction = self.covariance @ phi.double()
+            gain = direction / (1 + phi.double() @ direction)
+            self.gap.addr_(gain.float(), self.with_noise(phi @ self.gap), alpha=-1)
+            self.covariance.addr_(gain, direction, alpha=-1)
+
+    def expected_squared_error(self, features: Features) -> th.Tensor:
+        """ridge phi' C phi, shaped (batch, actions): the limit of the mean over k errors."""
+        phi = features.dense().double()
+        return (self.ridge * ((phi @ self.covariance) * phi).sum(2)).clamp(min=0).float()
+
+
+class SGDPredictor(Predictor):
+    """One RMSprop step on the mean squared error of each batch.
+
+    In a ReLU network, about nine tenths of a few pairs' features are zero. Their rows of the gap are
+    neither read nor moved, which is exact. The optimiser only holds the state, and is saved as usual.
+    """
+
+    def __init__(self, n_features: int, k: int, target_noise: float, learning_rate: float) -> None:
+        super().__init__(n_features, k, target_noise)
+        self.optimiser = th.optim.RMSprop([self.gap], lr=learning_rate)
+
+    def errors(self, features: Features) -> th.Tensor:
+        places, used = features.compact()
+        if 3 * len(places) > len(self.gap):
+            return features.times(self.gap)  # copying so many rows would cost more than it saves
+        return used.times(self.gap.index_select(0, places))
+
+    def update(self, features: Features) -> None:
+        places, used = features.compact()
+        rows = self.gap.index_select(0, places)
+        errors = self.with_noise(used.times(rows))
+        gradient = th.zeros_like(rows)
+        used.add_to(gradient, errors * (2 / errors.numel()))
+
+        settings, all_squares = self.optimiser.param_groups[0], self._decayed_squares()
+        squares = all_squares.index_select(0, places)
+        all_squares.index_copy_(0, places, squares.addcmul_(gradient, gradient, value=1 - settings["alpha"]))
+        rows.addcdiv_(gradient, squares.sqrt_().add_(settings["eps"]), value=-settings["lr"])
+        self.gap.index_copy_(0, places, rows)
+
+    def _decayed_squares(self) -> th.Tensor:
+        """Count a step, and return RMSprop's mean squared gradients as a zero gradient would leave them."""
+        state = self.optimiser.state[self.gap]
+        if not state:
+            state.update(step=th.zeros(()), square_avg=th.zeros_like(self.gap))
+        if state["step"] % FLOOR_INTERVAL == 0:
+            state["square_avg"].clamp_(min=SQUARES_FLOOR)
+        state["step"] += 1
+        return state["square_avg"].mul_(self.optimiser.param_groups[0]["alpha"])
+
+
+class ProjectionPredictor(Predictor):
+    """Removes each batch's error at once: gap -= X' (X X' + ridge I)^-1 X gap.
+
+    A lone unit-length pair keeps ridge / (1 + ridge) of its error at each update. So the error
+    fades geometrically: it measures novelty, and is not a confidence width.
+    """
+
+    def __init__(self, n_features: int, k: int, target_noise: float, ridge: float) -> None:
+        super().__init__(n_features, k, target_noise)
+        self.ridge = ridge
+
+    def update(self, features: Features) -> None:
+        errors = self.with_noise(self.errors(features)[:, 0])
+        gram = features.gram(features)
+        gram.diagonal().add_(self.ridge)
+        features.add_to(self.gap, -th.linalg.solve_ex(gram, errors).result[:, None])

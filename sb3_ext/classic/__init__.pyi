@@ -1,0 +1,11 @@
+from .gradient_ucb import GradientUCB as GradientUCB
+from .linear_bandits import LinearThompson as LinearThompson
+from .linear_bandits import LinUCB as LinUCB
+from .linear_bandits import PreProjection as PreProjection
+from .lsvi import LSVI as LSVI
+from .lsvi import RLSVI as RLSVI
+from .multi_armed import UCB as UCB
+from .multi_armed import Thompson as Thompson
+from .planning import policy_value as policy_value
+from .planning import value_iteration as value_iteration
+from .regret import RegretCallback as RegretCallback

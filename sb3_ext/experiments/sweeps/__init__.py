@@ -1,0 +1,1 @@
+"""Experiment files, and taking their many runs through a backend."""

@@ -1,0 +1,1 @@
+"""Films of a run, in a window or as a GIF."""
