@@ -93,7 +93,7 @@ class UniqueStateVisitCallback(BaseCallback):
         self.first_seen = list(state["first_seen"])
         self.saturated = state["saturated"]
         self._hashed_visits = state["hashed_visits"]
-        self.visit_map = VisitMap.from_dict(state["visit_map"]) if state.get("visit_map") else None
+        self.visit_map = VisitMap.from_dict(state["visit_map"]) if state["visit_map"] else None
 
     def _on_training_start(self) -> None:
         env = self.training_env
@@ -118,14 +118,8 @@ class UniqueStateVisitCallback(BaseCallback):
             self.visit_map = None
             self._why_no_map = "the parallel environments differ in shape" if found else NO_GEOMETRY
             return
-        geometry = found[0]
-        counts: Any = self.counts
-        by_id = self.key is None and not self._hashed_visits
-        if self.visit_map is None and by_id and max(counts, default=0) < (self.n_states or 0):
-            # Counts that were restored without a map can stand in for it.
-            self.visit_map = VisitMap(geometry, dict(counts), list(self.first_seen))
-        elif self.visit_map is None or self.visit_map.geometry != geometry:
-            self.visit_map = VisitMap(geometry)
+        if self.visit_map is None or self.visit_map.geometry != found[0]:
+            self.visit_map = VisitMap(found[0])
 
     def _start_logging_heatmaps(self) -> None:
         self._boards = [out for out in self.logger.output_formats if isinstance(out, TensorBoardOutputFormat)]

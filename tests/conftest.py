@@ -15,6 +15,8 @@ import torch
 from sb3_ext.cli import main
 
 torch.set_num_threads(1)
+# A shell starts a background job with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 FAULTY_ENVS = """
 import os

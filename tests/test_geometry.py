@@ -72,15 +72,6 @@ def test_a_subclass_that_cannot_be_pickled_is_drawn_from_other_processes():
     assert colours_on(visits.heatmap(), RandomisedChain(12), busiest, 12) == tuple(COLOURS[-1])
 
 
-def test_counts_that_were_saved_without_a_map_fill_it():
-    state = walk(RandomisedChain(12), 10).state_dict()
-    del state["visit_map"]
-    visits = UniqueStateVisitCallback()
-    visits.load_state_dict(state)
-    walk(RandomisedChain(12), 5, visits)
-    assert (visits.visit_map.visits, visits.visit_map.first_seen) == (visits.counts, visits.first_seen)
-
-
 def test_each_reason_for_having_no_heatmap_is_given():
     with pytest.raises(ValueError, match="nothing has been counted"):
         UniqueStateVisitCallback().heatmap()

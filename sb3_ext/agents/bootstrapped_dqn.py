@@ -20,17 +20,22 @@ MAX_MEMBERS = 1000
 NET_ARCH = [32, 32]
 # Without momentum, Adam can skip the weights of inputs that are zero (see adam_step). With this eps its
 # steps shrink as the errors do; the target's max would add any jitter up into false optimism.
-ADAM_SETTINGS = {"betas": (0.0, 0.999), "eps": 1e-4}
+ADAM_SETTINGS = {"betas": (0.0, 0.999), "eps": 5e-4}
 # How far V(s') may lie beyond what the rewards seen allow, in units. The priors' optimism lives there.
 MARGIN = 3.0
 # So few numbers mostly mean a control task, whose steps are so short that one action matters little.
 MAX_SHORT_OBSERVATION = 16
-SHORT_OBSERVATION_DEFAULTS = {"train_freq": 4, "cut_trace": 0.8, "learning_rate": 2e-3}
+SHORT_OBSERVATION_DEFAULTS = {
+    "n_members": 10,
+    "train_freq": 4,
+    "cut_trace": 0.8,
+    "gamma": 0.995,
+    "recent_fraction": 0.0,
+}
 
 UNBOUNDED_DEFAULTS = {
-    "n_members": 20,
     "prior_scale": 5.0,
-    "learning_rate": 1e-3,
+    "gamma": 0.99,
     "batch_size": 128,
     "n_steps": 1,
     "advantage_coef": 0.0,
@@ -52,30 +57,31 @@ class BootstrappedDQN(TaskValueCore):
     :param mask_prob: chance that a member learns from a transition
     :param reward_noise: standard deviation of the noise that each member sees on each reward
     :param bounded: False is the first release's learner, whose values can diverge, with all its defaults
-    :param train_freq: 4 if an observation has at most 16 numbers. ``cut_trace`` is then 0.8, and
-        ``learning_rate`` 0.002
+    :param train_freq: 4 if an observation has at most 16 numbers. There are then 10 members, ``gamma`` is
+        0.995, ``cut_trace`` 0.8 and ``recent_fraction`` 0
+    :param advantage_coef: half of it applies until some episode has repeated a step
     :param loop_cost: it applies only once some episode has done better than another
     """
 
     FAMILY = "BootstrappedDQN"
     SWITCH = "bounded"
 
-    n_members: int = auto(10)
+    n_members: int = auto(20)
     prior_scale: float = auto(2.0)
     prior_l2: float = 0.0
     mask_prob: float = 1.0
     reward_noise: float = 0.0
     _: KW_ONLY
     bounded: bool = True
-    learning_rate: float | Schedule = auto(1e-3)
+    learning_rate: float | Schedule = 1e-3
     batch_size: int = auto(64)
-    gamma: float = 0.99
+    gamma: float = auto(0.99)
     train_freq: Any = auto(1)
     n_steps: int = auto(8)
     target_update_interval: int = auto(8)
     exploration_final_eps: float = 0.0
     double_q: bool = False
-    advantage_coef: float = auto(0.5)
+    advantage_coef: float = auto(0.8)
     loss: str = auto("huber")
     recent_fraction: float = auto(0.25)
     distinct_fraction: float = auto(0.5)
@@ -161,6 +167,10 @@ class BootstrappedDQN(TaskValueCore):
     def _loop_cost(self) -> float:
         # Nearly every step of a search lies on a loop, so this would keep optimism from travelling far.
         return self.loop_cost if len(self._episodes.best) else 0.0
+
+    def _advantage_coef(self) -> float:
+        # Where a step can be undone, actions differ by only 1 - gamma. Elsewhere wide gaps slow a search.
+        return self.advantage_coef if self._episodes.has_repeats else self.advantage_coef / 2
 
     def _action_scores(self, observations: ObservationBatch) -> np.ndarray:
         values = self.learner.values(observations)

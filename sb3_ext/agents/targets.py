@@ -1,6 +1,6 @@
 """Temporal-difference targets and losses, as pure functions of (batch, members, actions) tensors.
 
-These are the definition. ``compiled/replay.py`` computes the same in one loop.
+These are the definition. ``compiled/update.py`` computes the same in one loop.
 """
 
 from typing import Any, NamedTuple
@@ -61,7 +61,7 @@ def moved_towards(values: th.Tensor, actions: th.Tensor, later: th.Tensor, trace
     The max over the result is the optimistic backup: good news travels back along a run, and the
     results of a bad action do not.
     """
-    shift = traces[:, None] * (later - taken(values, actions))
+    shift = traces.view(len(later), -1) * (later - taken(values, actions))
     return values + shift[:, :, None] * F.one_hot(actions, values.shape[2])[:, None]
 
 
@@ -92,6 +92,7 @@ def targets_along_runs(
     """Each transition's y, shaped (n, members), for runs of up to ``length`` transitions.
 
     A target depends on the next one in its run, so each pass settles one more from each run's end.
+    A member's run stops at a transition that is masked from it.
     """
     after, chooser = old[steps.next_rows], online[steps.next_rows] if backup.double_q else None
 
@@ -101,12 +102,13 @@ def targets_along_runs(
     greedy = next_value(after, chooser, steps.optimism)
     wanted, next_actions = target(greedy), steps.actions.roll(-1)
     for _ in range(length - 1):
+        follows = steps.follows[:, None] & (True if steps.masks is None else steps.masks.roll(-1, 0) > 0)
         later = wanted.roll(-1, 0)
         if backup.peng:
             value = peng_value(greedy, taken(after, next_actions), later, backup.trace, backup.cut_trace)
-            wanted = target(th.where(steps.follows[:, None], value, greedy))
+            wanted = target(th.where(follows, value, greedy))
         else:
-            move = next_actions, later, backup.trace * steps.follows
+            move = next_actions, later, backup.trace * follows
             moved = None if chooser is None else moved_towards(chooser, *move)
             wanted = target(next_value(moved_towards(after, *move), moved, steps.optimism))
     return wanted

@@ -118,7 +118,7 @@ class TaskValueCore(DQNCore):
             self.cut_trace,
             *(self._value_bounds() if self.clip_values else ()),
         )
-        backup = Backup(self.double_q, self.advantage_coef, self.loss == "huber", *along_runs)
+        backup = Backup(self.double_q, self._advantage_coef(), self.loss == "huber", *along_runs)
         return self.learner.update(observations, steps, backup, self.max_grad_norm, *self._anchors())
 
     def _decay_inputs(self) -> None:
@@ -233,6 +233,9 @@ class TaskValueCore(DQNCore):
 
     def _loop_cost(self) -> float:
         return self.loop_cost
+
+    def _advantage_coef(self) -> float:
+        return self.advantage_coef
 
     def _rescale(self, factor: float) -> None:
         """The unit has changed, so that values would keep their meaning if multiplied by ``factor``."""

@@ -24,8 +24,9 @@ def _loss_and_slopes(values: Cube, old_values: Cube, steps: Steps, backup: Backu
     later, total = np.zeros(n_members, F), 0.0
     for i in range(n - 1, -1, -1):
         row, after, action = rows[i], next_rows[i], actions[i]
-        next_action = actions[i + 1] if len(follows) and follows[i] else -1
         for k in range(n_members):
+            is_followed = len(follows) > 0 and follows[i] and (len(masks) == 0 or masks[i + 1, k] > 0)
+            next_action = actions[i + 1] if is_followed else -1
             value, top, taken, best = F(0), F(0), F(0), old_values[row, k, 0]
             for a in range(n_actions):
                 old = old_values[after, k, a]

@@ -1,5 +1,7 @@
 """What makes an ensemble's members separate samples."""
 
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_ext import BootstrappedDQN
 from sb3_ext.agents.learners.autograd import members_first
+from sb3_ext.agents.trackers.reward_scale import PriorScale
 
 
 @pytest.fixture(params=["sparse", "dense", "autograd", "cnn"])
@@ -48,11 +51,16 @@ def test_priors_differ_and_never_change(build):
     assert values.std(dim=1).min() > 0
 
 
-def test_a_masked_transition_gives_its_member_no_gradient(build):
-    first, second = build(mask_prob=0.5), build(mask_prob=0.5)
+@pytest.mark.parametrize(
+    ("bounded", "own"), [(False, {}), (True, {"best_fraction": 0, "clip_values": False})]
+)
+def test_a_masked_transition_gives_its_member_no_gradient(build, bounded, own):
+    first, second = (build(mask_prob=0.5, bounded=bounded, **own) for _ in range(2))
     hidden = ~first.replay_buffer.masks[:, 0, 1]
     assert 15 < hidden[:60].sum() < 45
-    second.replay_buffer.rewards[hidden] += 100
+    for model in (first, second):
+        model.train(0)  # which settles the rewards' unit
+    second.replay_buffer.rewards[hidden] -= 0.5
     for model in (first, second):
         model.train(3, 32)
     assert (weights(first) == weights(second)).all(dim=1).tolist() == [False, True, False]
@@ -174,3 +182,56 @@ def test_the_defaults_learn_deep_sea_and_no_prior_or_ensemble_does_not():
 
     assert successes() > 30
     assert successes(n_members=1, prior_scale=0.0) < 3
+
+
+def test_the_unit_allows_for_rewards_not_yet_seen():
+    def unit(warm_up, *later):
+        scale = PriorScale()
+        scale.start(np.array(warm_up), centre=False)
+        for reward, ended in [*((reward, False) for reward in warm_up), *later]:
+            scale.note(reward, ended)
+        scale.settle(0.99)
+        copy = PriorScale()
+        copy.load_state_dict(scale.state_dict())
+        assert copy.unit == scale.unit
+        return scale.unit
+
+    assert unit([0, 0, 0]) == unit([0, 0, 0.001]) == 1
+    assert unit([0, -0.1, -0.1]) == 15
+    assert unit([-2, -2, -2]) == 50
+    assert unit([0, 0, 0], (1e-6, True)) == 1e-6
+    assert unit([0, 0, 0], (300, False)) == 300
+
+
+def test_values_stay_bounded_where_the_plain_update_diverges(noise_env):
+    """A target copied at every step, on a few endless steps with many actions that are never tried."""
+
+    def largest(bounded):
+        env = noise_env(gym.spaces.Box(-1, 1, (20,)))
+        env.action_space = gym.spaces.Discrete(30)
+        settings = {
+            "gamma": 1 - 1e-3,
+            "target_update_interval": 1,
+            "learning_rate": 0.01,
+            "learning_starts": 20,
+        }
+        model = BootstrappedDQN("MlpPolicy", env, 3, bounded=bounded, seed=0, batch_size=16, **settings)
+        model.learn(20).replay_buffer.rewards[:] = 0
+        for _ in range(600):
+            model.train(1, 16)
+            model.learner.update_target(1.0)
+        return abs(model.member_q_values(model.replay_buffer.observations[:, 0])).max()
+
+    assert largest(True) < 20 < 200 < largest(False)
+
+
+def test_the_first_releases_defaults_can_be_asked_for():
+    saved = BootstrappedDQN.load(Path(__file__).parents[1] / "fixtures/deep/bsp.zip")
+    settings = BootstrappedDQN("MlpPolicy", "CartPole-v1", bounded=False).settings()
+    same = ("prior_scale", "gamma", "n_steps", "loss", "advantage_coef", "distinct_fraction", "input_scale")
+    assert not saved.bounded and saved.loop_penalty == settings["loop_penalty"] == 0
+    assert [getattr(saved, name) for name in same] == [settings[name] for name in same]
+    assert (settings["n_members"], settings["batch_size"], settings["train_freq"]) == (20, 128, [1, "step"])
+    assert settings["policy_kwargs"]["net_arch"] == [50, 50] and "layer_norm" not in settings["policy_kwargs"]
+    with pytest.raises(ValueError, match="trace has no effect without bounded=True"):
+        BootstrappedDQN("MlpPolicy", "CartPole-v1", bounded=False, trace=0.5)

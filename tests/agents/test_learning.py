@@ -7,7 +7,7 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import StopTrainingOnMaxEpisodes
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_ext import ApproxRNDDQN, BonusDQN, BootstrappedDQN, UniqueStateVisitCallback, make_agent
+from sb3_ext import ApproxRNDDQN, BonusDQN, UniqueStateVisitCallback, make_agent
 from sb3_ext.agents import registry
 from sb3_ext.agents.trackers import loops
 
@@ -124,9 +124,9 @@ def test_the_defaults_cover_a_chain_that_plain_dqn_cannot():
 
 
 def test_presets_apply_in_make_agent_only_and_overrides_win(caplog):
-    env = gym.make("CartPoleSwingUp-v0")
-    preset = registry.preset("bsp", "CartPoleSwingUp-v0")["train_freq"]
-    assert make_agent("bsp", env).train_freq.frequency == preset
-    assert "preset for CartPoleSwingUp-v0" in caplog.text
-    assert BootstrappedDQN("MlpPolicy", env).train_freq.frequency != preset
-    assert make_agent("bsp", env, train_freq=7).train_freq.frequency == 7
+    env = gym.make("DirichletMDP-v0")
+    preset = registry.preset("rlsvi", "DirichletMDP-v0")["prior_mean"]
+    assert make_agent("rlsvi", env).prior_mean == preset
+    assert "preset for DirichletMDP-v0" in caplog.text
+    assert registry.AGENTS["rlsvi"].load_class()(env).prior_mean != preset
+    assert make_agent("rlsvi", env, prior_mean=7.0).prior_mean == 7

@@ -164,7 +164,7 @@ def test_each_coefficient_changes_its_own_term(line, settings, expected, double_
 
 
 def test_each_member_sees_its_own_noise_on_every_step_of_a_window(small, line):
-    model = small("ensemble-rlsvi", line, gamma=0.5, n_steps=2, reward_noise=1.0)
+    model = small("ensemble-rlsvi", line, gamma=0.5, n_steps=2, reward_noise=1.0, bounded=False)
     wanted = first_target(model, [(0, 1.0, None), (0, 2.0, "terminated")])
     noise = model.replay_buffer.noise[:2, 0]
     assert wanted == pytest.approx(2 + noise[0] + 0.5 * noise[1], abs=1e-5)

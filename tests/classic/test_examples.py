@@ -19,7 +19,7 @@ def run(script, monkeypatch, *arguments):
 def test_the_scripts_draw_every_figure_on_the_page(tmp_path, monkeypatch):
     for script in ("theory_optimism.py", "theory_sampling.py"):
         run(script, monkeypatch, str(tmp_path))
-    shown = set(re.findall(r"images/(theory-[a-z-]+\.png)", PAGES[0].read_text()))
+    shown = set(re.findall(r"images/(theory-[a-z-]+\.png)", (ROOT / "docs" / "theory.md").read_text("utf-8")))
     assert {path.name for path in tmp_path.iterdir()} == shown
     assert all(plt.imread(tmp_path / name).std() > 0.05 for name in shown)
 

@@ -73,7 +73,7 @@ def test_a_shortened_ppo_run_keeps_its_last_update(hardexplore, no_run_pictures)
 def test_a_network_that_cannot_fit_is_refused_with_its_size(hardexplore, monkeypatch):
     monkeypatch.setattr(memory, "memory_limit", lambda: 5 * 10**9)
     error = hardexplore("train bsp DeepSea-v0 --env-arg size=1000").err
-    assert "1,000,052,000 parameters needs 24.0 GB" in error and "may use 5.0 GB" in error
+    assert "640,021,760 parameters needs 15.4 GB" in error and "may use 5.0 GB" in error
 
 
 def test_a_containers_limit_of_memory_counts(tmp_path, monkeypatch):

@@ -47,8 +47,8 @@ def test_agrees_with_bsuite_step_for_step(policy, kwargs):
 
 def test_balancing_is_a_success_and_doing_nothing_is_not():
     balanced, idle = episode(CartPoleSwingUp(), swing_and_balance), episode(CartPoleSwingUp(), lambda _: 1)
-    assert sum(step[1] for step in balanced) > 100 and balanced[-1][4] == {"is_success": True}
-    assert sum(step[1] for step in idle) == 0 and idle[-1][4] == {"is_success": False}
+    assert sum(step[1] for step in balanced) > 100 and balanced[-1][4]["is_success"] is True
+    assert sum(step[1] for step in idle) == 0 and idle[-1][4]["is_success"] is False
     assert len(idle) == 1_000 and idle[-1][2:4] == (False, True)
 
 

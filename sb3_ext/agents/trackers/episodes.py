@@ -54,6 +54,10 @@ class Episodes:
         return self._top[0].total if self._top else -np.inf
 
     @property
+    def has_repeats(self) -> bool:
+        return self._repeats > 0
+
+    @property
     def is_predictable(self) -> bool:
         return self._repeats_alike >= PREDICTABLE_SHARE * self._repeats
 

@@ -55,9 +55,9 @@ def _names_in_manifest(out: Path) -> list[str]:
     if not (out / files.MANIFEST).exists():
         return []
     manifest = files.read_json(out / files.MANIFEST)
-    stems = [*manifest["curves"], *["scaling"] * bool(manifest.get("scaling"))]
+    stems = [*manifest["curves"], *["scaling"] * bool(manifest["scaling"])]
     return [
-        *("results.csv", "summary.csv", "results.md", *["tuning.csv"] * bool(manifest.get("trials"))),
+        *("results.csv", "summary.csv", "results.md", *["tuning.csv"] * bool(manifest["trials"])),
         *(f"{stem}.{kind}" for stem in stems for kind in ("png", "svg", "csv")),
         *{f"visits-{files.slug(run['environment'])}.png" for run in manifest["runs"]},
     ]

@@ -123,7 +123,7 @@ METRICS = {
     "regret": Kind(False),
     "steps_to_states": Kind(False, STATES, _steps_to_states),
     "states_at_step": Kind(True, STEP, lambda run, step: int((run.first_seen <= int(step)).sum())),
-    "first_episode_above": Kind(False, RETURN, lambda run, level: _first(_above(run, level)["episode"])),
+    "first_episode_above": Kind(False, RETURN, lambda run, level: _first(_above(run, level).index + 1)),
     "first_step_above": Kind(False, RETURN, lambda run, level: _first(_above(run, level)["step"])),
     "episodes_above": Kind(True, RETURN, lambda run, level: len(_above(run, level))),
 }

@@ -9,7 +9,6 @@ from typing import Any
 
 from sb3_ext.experiments.reports import tables
 from sb3_ext.experiments.reports.heatmaps import plot_visit_grids
-from sb3_ext.experiments.reports.intervals import DEFAULT_BAND
 from sb3_ext.experiments.reports.ledger import publish
 from sb3_ext.experiments.reports.metrics import Metric, RunData, Scaling
 from sb3_ext.experiments.reports.plots import Comparison, Panels
@@ -67,7 +66,7 @@ def write_report(
 
 def _draft_report(out: Path, drafts: Path, band: str | None, scaling: dict[str, Any] | None) -> Report:
     manifest = files.read_json(out / files.MANIFEST)
-    title, band = manifest["title"], band or manifest.get("band", DEFAULT_BAND)
+    title, band = manifest["title"], band or manifest["band"]
     metrics = [Metric.parse(text) for text in manifest["metrics"]]
     entries = [_Entry.read(out, names) for names in manifest["runs"]]
     results, labels = [entry.result(metrics) for entry in entries], _legend_labels(entries)
@@ -76,7 +75,7 @@ def _draft_report(out: Path, drafts: Path, band: str | None, scaling: dict[str, 
     tables.write_results(paths[0], metrics, results)
     tables.write_summary(paths[1], metrics, results)
     tuning: Table = []
-    if manifest.get("trials"):
+    if manifest["trials"]:
         tuning_metrics = [Metric.parse(text) for text in manifest["tuning_metrics"]]
         trials = [_Entry.read(out, names).result(tuning_metrics) for names in manifest["trials"]]
         tuning = tables.tuning_table(tuning_metrics, trials, results)
@@ -92,9 +91,10 @@ def _draft_report(out: Path, drafts: Path, band: str | None, scaling: dict[str, 
         absent = Counter(result.environment for result in results if result.status != "finished")
         for curve in manifest["curves"]:
             paths += Comparison(title, curve, band, panels, absent).write(drafts)
-        if keys := (manifest.get("scaling") or {}) | (scaling or {}):
-            env_args = manifest.get("env_args") or _env_args_of_started_runs(out, entries)
-            plot = _scaling_plot(title, band, {"metric": metrics[0], **keys}, entries, labels, env_args)
+        if keys := (manifest["scaling"] or {}) | (scaling or {}):
+            plot = _scaling_plot(
+                title, band, {"metric": metrics[0], **keys}, entries, labels, manifest["env_args"]
+            )
             exponents = plot.table()
             paths += plot.write(drafts)
         paths += plot_visit_grids(drafts, panels)
@@ -121,13 +121,6 @@ def _legend_labels(entries: Sequence[_Entry]) -> dict[str, str]:
     }
     # Two agents under one label would be drawn as one.
     return labels if len(set(labels.values())) == len(labels) else {agent: agent for agent in labels}
-
-
-def _env_args_of_started_runs(out: Path, entries: Sequence[_Entry]) -> dict[str, Any]:
-    """For a ``sweep.json`` that does not list them."""
-    folders = ((entry.names["environment"], out / entry.names["folder"]) for entry in entries)
-    started = {label: folder for label, folder in folders if (folder / files.CONFIG).exists()}
-    return {label: files.read_config(folder)["run"]["env_args"] for label, folder in started.items()}
 
 
 def _scaling_plot(

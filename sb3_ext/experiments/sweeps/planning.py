@@ -73,7 +73,7 @@ class Planner:
             manifest = files.read_json(out / MANIFEST)
             self._earlier = {
                 (run["environment"], run["agent"], run.get("setting", ""), run["seed"]): out / run["folder"]
-                for run in (*manifest.get("trials", ()), *manifest["runs"])
+                for run in (*manifest["trials"], *manifest["runs"])
                 if run["folder"] and (out / run["folder"]).exists()
             }
         elif not files.is_vacant(out, LEDGER):

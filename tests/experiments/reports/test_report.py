@@ -86,6 +86,7 @@ def test_awkward_labels_stay_text_and_no_run_is_dropped(tmp_path):
     (tmp_path / "1" / files.ERROR).touch()
     runs = [{"environment": LABEL, "agent": LABEL, "seed": seed, "folder": str(seed)} for seed in range(3)]
     manifest = {"title": LABEL, "metrics": ["steps"], "curves": ["return"], "runs": runs}
+    manifest |= {"band": "se", "scaling": None, "trials": []}
     files.write_json(tmp_path / files.MANIFEST, manifest)
 
     report = write_report(tmp_path)  # "$^$" would not draw as mathematics

@@ -8,8 +8,7 @@ import pytest
 from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_ext.experiments.reports import heatmaps
-from sb3_ext.experiments.runs import checkpoints, evaluation, training
+from sb3_ext.experiments.runs import checkpoints, evaluation
 from sb3_ext.experiments.runs.folder import locked
 from sb3_ext.experiments.runs.spec import Budget, RunSpec, Stop
 from sb3_ext.experiments.runs.training import Options, train_run

@@ -138,18 +138,13 @@ def test_a_size_whose_runs_left_only_an_error_stays_in_the_scaling_table(run, ha
     assert rows("scaling.csv", "size", "runs_with_value") == [[1, 1], [2, 1], [4, 0]]
     assert "Runs: 2 already finished, 1 new\n" in run(text, "--seeds 1 --dry-run").out
 
-    manifest = json.loads(Path("out/sweep.json").read_text())
-    del manifest["env_args"]  # as earlier releases wrote it
-    Path("out/sweep.json").write_text(json.dumps(manifest))
-    assert "2.00" in hardexplore("plot out --scaling size --metric steps").out
-
 
 def test_a_run_that_was_resumed_to_another_budget_is_trained_again(run, hardexplore):
     run(FILE, "--seeds 1")
     (summary,) = Path("out").glob("runs/*/*/*/summary.json")
     summary.unlink()
     assert hardexplore(f"train --resume {summary.parent} --episodes 1").status == 0
-    assert "1 whose budget or agent's defaults have changed" in run(FILE, "--seeds 1").out
+    assert "1 whose budget, agent's defaults or own code have changed" in run(FILE, "--seeds 1").out
     assert json.loads(summary.read_text())["episodes"] == 2
 
 

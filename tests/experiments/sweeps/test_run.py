@@ -92,7 +92,7 @@ def test_a_changed_default_is_noticed_and_the_old_run_kept(run):
     config = json.loads(path.read_text())
     path.write_text(json.dumps({**config, "settings": {"removed_since": 1, "two_values": True}}))
     assert "1 already finished" in run(FILE, "--dry-run").out
-    path.write_text(json.dumps({**config, "settings": {}}))  # from before there were two values
+    path.write_text(json.dumps({**config, "settings": {"bootstrap_coef": 0.0}}))  # before two values
     assert "defaults have changed" in run(FILE, "--dry-run").out
     path.write_text(json.dumps({**config, "settings": {"gamma": 0.123, "two_values": True}}))
     assert "defaults have changed" in run(FILE).out

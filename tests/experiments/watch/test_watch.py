@@ -197,6 +197,7 @@ def test_a_sweep_shows_each_agents_median_seed_on_one_scale(runs, hardexplore):
         (folder / "visits.json").write_text(json.dumps(data))
         entries.append({"environment": "My maze", "agent": agent, "seed": seed, "folder": folder.name})
     manifest = {"format": 1, "title": "", "metrics": ["steps"], "curves": [], "runs": entries}
+    manifest |= {"band": "se", "scaling": None, "trials": []}
     Path("sweep/sweep.json").write_text(json.dumps(manifest))
     assert "visits-my-maze.png" in hardexplore("plot sweep").out
     assert "is a sweep" in hardexplore("watch sweep").err

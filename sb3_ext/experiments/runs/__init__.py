@@ -1,0 +1,1 @@
+"""One training run: its specification, its folder, training and evaluation."""
