@@ -4,6 +4,7 @@ import ast
 import hashlib
 import sys
 from collections.abc import Iterator
+from functools import cache
 from importlib import import_module
 from importlib.util import resolve_name
 from pathlib import Path
@@ -84,10 +85,16 @@ def source_digests(spec: RunSpec) -> dict[str, str]:
         is_library = name.partition(".")[0] in (*_OUR_PACKAGES, *sys.stdlib_module_names)
         if name in digests or path.suffix != ".py" or is_library or _INSTALLED & set(path.parts):
             continue
-        tree = ast.parse(path.read_bytes())
+        tree = _source_of(sys.modules[name])
         digests[name] = hashlib.sha256(ast.unparse(tree).encode()).hexdigest()[:16]
         waiting += _imported(tree, sys.modules[name].__package__)
     return dict(sorted(digests.items()))
+
+
+@cache
+def _source_of(module: ModuleType) -> ast.AST:
+    """Read once, since a sweep goes on with the code that it imported while the user edits the file."""
+    return ast.parse(Path(str(module.__file__)).read_bytes())
 
 
 def _imported(tree: ast.AST, package: str | None) -> Iterator[str]:

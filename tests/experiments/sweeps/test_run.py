@@ -93,9 +93,9 @@ def test_a_changed_default_is_noticed_and_the_old_run_kept(run):
     path.write_text(json.dumps({**config, "settings": {"removed_since": 1, "two_values": True}}))
     assert "1 already finished" in run(FILE, "--dry-run").out
     path.write_text(json.dumps({**config, "settings": {"bootstrap_coef": 0.0}}))  # before two values
-    assert "defaults have changed" in run(FILE, "--dry-run").out
+    assert "own code have changed" in run(FILE, "--dry-run").out
     path.write_text(json.dumps({**config, "settings": {"gamma": 0.123, "two_values": True}}))
-    assert "defaults have changed" in run(FILE).out
+    assert "own code have changed" in run(FILE).out
     assert sorted(path.parent.name[-6:] == "-old-1" for path in summaries()) == [False, True]
 
 

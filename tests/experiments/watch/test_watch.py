@@ -13,7 +13,7 @@ from gym_hardexplore.rendering.overlay import COLOURS
 from sb3_ext.experiments.reports import heatmaps
 from sb3_ext.experiments.runs.evaluation import load_run
 from sb3_ext.experiments.runs.spec import Budget, RunSpec
-from sb3_ext.experiments.runs.training import train_run
+from sb3_ext.experiments.runs.training import Options, train_run
 from sb3_ext.experiments.watch import gifs, replay, windows
 
 CORRIDOR = "#######\n#S   G#\n#######\n"
@@ -31,9 +31,8 @@ RUNS = {
 def runs(tmp_path_factory):
     root = tmp_path_factory.mktemp("runs")
     for name, (agent, env_id, env_args, agent_args, steps) in RUNS.items():
-        train_run(
-            root / name, RunSpec(agent, env_id, 0, env_args, agent_args, Budget(steps), eval_episodes=1)
-        )
+        spec = RunSpec(agent, env_id, 0, env_args, agent_args, Budget(steps), eval_episodes=1)
+        train_run(root / name, spec, Options(on_finished=heatmaps.draw_run))
     return root
 
 
@@ -70,7 +69,7 @@ def test_an_overlay_puts_each_states_own_number_on_it(runs, monkeypatch, name, o
     monkeypatch.setattr(replay, "_BATCH_NUMBERS", 60)  # several batches, the last of them short
     film, model = replay.PolicyFilm(runs / name, overlay), load_run(runs / name)[1]
     core = film.env.unwrapped
-    grid = replay.PhaseGrid(core) if name == "swing" else core
+    grid = core.cells
     values = getattr(model, method)(np.array([grid.observation_of(s) for s in range(grid.n_states)])).max(1)
     shades = COLOURS[np.rint(255 * (values - values.min()) / np.ptp(values)).astype(int)]
     picture = film.frame()
