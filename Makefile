@@ -13,12 +13,12 @@ demo: $(VENV)/.installed
 	$(BIN)/hardexplore run demo --jobs 2
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 test-oldest: $(VENV)/.installed-dev
 	rm -rf build/oldest
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target build/oldest $(OLDEST)
-	PYTHONPATH="$(CURDIR)/build/oldest" $(BIN)/python -m pytest -n 2
+	PYTHONPATH="$(CURDIR)/build/oldest" $(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -9,6 +9,7 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
 from gym_hardexplore.checks import check_integer, check_number, check_positive
+from sb3_ext.agents.learners.autograd import follow
 from sb3_ext.agents.settings import auto, usual_defaults
 from sb3_ext.agents.task_value import TaskValueCore
 from sb3_ext.agents.trackers.reward_scale import PriorScale
@@ -32,6 +33,11 @@ SHORT_OBSERVATION_DEFAULTS = {
     "gamma": 0.995,
     "recent_fraction": 0.0,
 }
+SHORT_OBSERVATION_ADAM = {"eps": 1e-4}
+# Their actions differ by less than one update's jitter, so ``predict`` averages the weights: over this
+# share of the steps so far, up to a limit.
+SMOOTHING_SHARE, MAX_SMOOTHING_STEPS = 0.05, 5000
+SMOOTHING_INTERVAL = 32
 
 UNBOUNDED_DEFAULTS = {
     "prior_scale": 5.0,
@@ -58,7 +64,7 @@ class BootstrappedDQN(TaskValueCore):
     :param reward_noise: standard deviation of the noise that each member sees on each reward
     :param bounded: False is the first release's learner, whose values can diverge, with all its defaults
     :param train_freq: 4 if an observation has at most 16 numbers. There are then 10 members, ``gamma`` is
-        0.995, ``cut_trace`` 0.8 and ``recent_fraction`` 0
+        0.995, ``cut_trace`` 0.8 and ``recent_fraction`` 0, and ``predict`` uses averaged weights
     :param advantage_coef: half of it applies until some episode has repeated a step
     :param loop_cost: it applies only once some episode has done better than another
     """
@@ -98,10 +104,10 @@ class BootstrappedDQN(TaskValueCore):
     def _suited_defaults(self) -> dict[str, Any]:
         if not self.bounded:
             return usual_defaults(TaskValueCore) | UNBOUNDED_DEFAULTS
-        is_short = (
-            self._is_new and self.env and spaces.flatdim(self.env.observation_space) <= MAX_SHORT_OBSERVATION
-        )
-        return SHORT_OBSERVATION_DEFAULTS if is_short else {}
+        return SHORT_OBSERVATION_DEFAULTS if self._is_new and self._has_short_observations() else {}
+
+    def _has_short_observations(self) -> bool:
+        return self.env is not None and spaces.flatdim(self.env.observation_space) <= MAX_SHORT_OBSERVATION
 
     def member_q_values(self, observation: Any) -> np.ndarray:
         """Every member's Q for one observation or a batch: (..., members, actions)."""
@@ -125,13 +131,17 @@ class BootstrappedDQN(TaskValueCore):
         check_number("mask_prob", check_positive("mask_prob", self.mask_prob), 0, 1)
 
     def _policy_defaults(self) -> dict[str, Any]:
-        is_bounded = self.bounded and self._is_new  # a file holds its own
-        defaults: dict[str, Any] = (
-            {"net_arch": list(NET_ARCH), "layer_norm": True} if is_bounded else {"net_arch": [50, 50]}
-        )
-        if "optimizer_class" not in self.policy_kwargs:
-            defaults["optimizer_kwargs"] = ADAM_SETTINGS | ({} if is_bounded else {"eps": 2e-4})
-        return defaults | {"activation_fn": LeakyReLU}
+        layers: dict[str, Any] = {"net_arch": [50, 50]}
+        adam = ADAM_SETTINGS | {"eps": 2e-4}
+        if self.bounded and self._is_new:  # a file holds its own
+            layers = {
+                "net_arch": list(NET_ARCH),
+                "layer_norm": True,
+                "smoothed": self._has_short_observations(),
+            }
+            adam = ADAM_SETTINGS | (SHORT_OBSERVATION_ADAM if layers["smoothed"] else {})
+        own = {} if "optimizer_class" in self.policy_kwargs else {"optimizer_kwargs": adam}
+        return layers | own | {"activation_fn": LeakyReLU}
 
     def _policy_settings(self) -> dict[str, Any]:
         return super()._policy_settings() | {"n_members": self.n_members, "prior_scale": self.prior_scale}
@@ -147,6 +157,7 @@ class BootstrappedDQN(TaskValueCore):
         if self.bounded:  # LayerNorm would make f's own start as large as a prior
             self.q_net.scale_output(0.1)
             self.q_net_target.scale_output(0.1)
+            self.policy.restart_smoothing()
         initial = self.q_net.trained_parameters() if self.prior_l2 else []
         self.initial_weights = nn.ParameterList(p.detach().clone() for p in initial).requires_grad_(False)
         self.active_members = np.arange(self.n_envs) % self.n_members
@@ -156,6 +167,19 @@ class BootstrappedDQN(TaskValueCore):
             return super()._update(batch_size)
         self._catch_up()
         return self._update_task(batch_size, self.distinct_fraction)
+
+    def _on_step(self) -> None:
+        super()._on_step()
+        if self.policy.smoothed and self._n_calls % SMOOTHING_INTERVAL == 0:
+            span = min(SMOOTHING_SHARE * self.steps_seen, MAX_SMOOTHING_STEPS)
+            share = min(SMOOTHING_INTERVAL * self.n_envs / span, 1)
+            follow(self.q_net, self.policy.smoothed_net, share)
+
+    def _make_learners(self) -> None:
+        before = getattr(self, "learner", None)
+        super()._make_learners()
+        if self.learner is not before:  # a user has changed a layer
+            self.policy.restart_smoothing()
 
     def _make_reward_scale(self) -> PriorScale:
         return PriorScale()

@@ -1,5 +1,6 @@
 """Q-networks with a member axis, and the policies that hold them. Saved models name this module."""
 
+import copy
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
@@ -134,19 +135,20 @@ class EnsembleQNetwork(QNetwork):
 
 
 class MlpPolicy(DQNPolicy):
-    """``DQNPolicy`` over an ``EnsembleQNetwork``. The agent sets all that it adds but ``layer_norm``.
+    """``DQNPolicy`` over an ``EnsembleQNetwork``. The agent sets all that it adds but the last two.
 
     :param n_members: size of the ensemble
     :param prior_scale: weight of the frozen random prior networks; 0 for none
     :param input_scale: see ``InputScaler``; None leaves inputs as they are
     :param two_values: build the networks of an agent with two values. ``q_net`` is then the task's
     :param novelty: add a ``novelty_net`` like it, with its own ``novelty_optimizer``
+    :param smoothed: add a ``smoothed_net`` for ``predict``, which an ensemble keeps at its average weights
     :param layer_norm: LayerNorm before each hidden activation. None is as ``two_values``
     """
 
     q_net: EnsembleQNetwork
     q_net_target: EnsembleQNetwork
-    two_values = novelty = layer_norm = False  # for a policy that was pickled whole without them
+    two_values = novelty = layer_norm = smoothed = False  # for a policy that was pickled whole without them
 
     def __init__(
         self,
@@ -159,10 +161,11 @@ class MlpPolicy(DQNPolicy):
         two_values: bool = False,
         novelty: bool = False,
         layer_norm: bool | None = None,
+        smoothed: bool = False,
         **kwargs: Any,
     ) -> None:
         self.n_members, self.prior_scale, self.input_scale = n_members, prior_scale, input_scale
-        self.two_values, self.novelty = two_values, novelty
+        self.two_values, self.novelty, self.smoothed = two_values, novelty, check_flag("smoothed", smoothed)
         self.layer_norm = two_values if layer_norm is None else check_flag("layer_norm", layer_norm)
         for width in kwargs.get("net_arch") or ():
             check_integer("each width in net_arch", width, 1, 2**16)
@@ -201,6 +204,7 @@ class MlpPolicy(DQNPolicy):
         if prior is not None:
             prior.scaler = scaler
         self.q_net_target.set_training_mode(False)
+        self.restart_smoothing()
 
         extractor = self.q_net.features_extractor
         flattens = type(extractor) in (FlattenExtractor, DictExtractor) and not list(extractor.parameters())
@@ -214,10 +218,16 @@ class MlpPolicy(DQNPolicy):
             self.novelty_net.scaler = scaler
             self.novelty_optimizer = self.optimizer_class(self.novelty_net.trained_parameters(), **settings)
 
+    def restart_smoothing(self) -> None:
+        """Make any ``smoothed_net`` a copy of the target network as it is now."""
+        if self.smoothed:
+            shared = self.q_net.scaler, self.q_net.prior
+            self.smoothed_net = copy.deepcopy(self.q_net_target, {id(part): part for part in shared})
+
     @property
     def greedy_net(self) -> EnsembleQNetwork:
         """What ``predict`` is greedy on. With two values that is the target network, a smoothed copy."""
-        return self.q_net_target if self.two_values else self.q_net
+        return self.smoothed_net if self.smoothed else self.q_net_target if self.two_values else self.q_net
 
     def _predict(self, obs: PyTorchObs, deterministic: bool = True) -> th.Tensor:
         return self.greedy_net._predict(obs, deterministic)
@@ -233,7 +243,7 @@ class MlpPolicy(DQNPolicy):
         vars(self)["training"] = mode  # a module's own __setattr__ is slow
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        own = ("n_members", "prior_scale", "input_scale", "two_values", "novelty", "layer_norm")
+        own = ("n_members", "prior_scale", "input_scale", "two_values", "novelty", "layer_norm", "smoothed")
         return super()._get_constructor_parameters() | {name: getattr(self, name) for name in own}
 
 

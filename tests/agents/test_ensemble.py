@@ -162,7 +162,7 @@ def test_a_state_that_switches_off_every_unit_still_learns(small):
 
 
 def test_values_and_spread_are_public_and_logged(small):
-    model = small("bsp").learn(40)
+    model = small("bsp", policy_kwargs={"smoothed": False}).learn(40)
     states = model.replay_buffer.observations[:, 0]
     values = model.member_q_values(states)
     assert values.shape == (40, 3, 2)
@@ -235,3 +235,13 @@ def test_the_first_releases_defaults_can_be_asked_for():
     assert settings["policy_kwargs"]["net_arch"] == [50, 50] and "layer_norm" not in settings["policy_kwargs"]
     with pytest.raises(ValueError, match="trace has no effect without bounded=True"):
         BootstrappedDQN("MlpPolicy", "CartPole-v1", bounded=False, trace=0.5)
+
+
+def test_on_short_observations_predict_follows_the_weights_slowly(small):
+    model = small("bsp", learning_rate=0.0).learn(32)
+    before = model.q_values(np.ones(10, np.float32))
+    model.steps_seen = 10**6
+    with th.no_grad():
+        model.q_net.q_net[-1].bias += 1
+    moved = model.learn(32, reset_num_timesteps=False).q_values(np.ones(10, np.float32)) - before
+    assert moved == pytest.approx([model.reward_scale.unit * 32 / 5000] * 2, rel=1e-2)

@@ -35,6 +35,14 @@ def members_first(network: EnsembleQNetwork, parameter: th.Tensor, gradient: Any
     return gradient.swapaxes(0, 1) if is_fan_out else gradient
 
 
+def follow(source: EnsembleQNetwork, follower: EnsembleQNetwork, tau: float) -> None:
+    """Move ``follower``'s weights a share of the way to ``source``'s, and copy its batch statistics."""
+    polyak_update(source.trained_parameters(), follower.trained_parameters(), tau)
+    statistics = source.features_extractor.buffers(), follower.features_extractor.buffers()
+    for original, copy in zip(*statistics, strict=True):
+        copy.copy_(original)
+
+
 class Learner:
     """The plain computation. Without a ``target`` network, the online one gives its own targets."""
 
@@ -85,10 +93,7 @@ class Learner:
 
     def update_target(self, tau: float) -> None:
         assert self.target is not None
-        polyak_update(self.parameters, self.target_parameters, tau)
-        statistics = self.online.features_extractor.buffers(), self.target.features_extractor.buffers()
-        for source, copy in zip(*statistics, strict=True):
-            copy.copy_(source)
+        follow(self.online, self.target, tau)
 
     def _passes(
         self, observations: ObservationBatch, steps: Steps, backup: Backup
