@@ -47,9 +47,8 @@ class Shortcut:
 
     def project(self, batch: Any, actions: np.ndarray) -> None:
         """``ProjectionPredictor.update``, in place."""
-        gradient_features.project(
-            *self._arguments(batch), np.ascontiguousarray(actions, np.int64), self._ridge
-        )
+        arguments: Any = *self._arguments(batch), np.ascontiguousarray(actions, np.int64), self._ridge
+        gradient_features.project(*arguments)
 
     def _arguments(self, batch: Any) -> tuple[Any, ...]:
         if self._network is None:
