@@ -12,7 +12,9 @@ OLDEST := $(shell sed -nE 's/^ *"(gymnasium|stable-baselines3)>=([0-9.]+)".*/\1=
 demo: $(VENV)/.installed
 	$(BIN)/hardexplore run demo --jobs 2
 
+# Compile first: tests compare processes bit for bit, and one that compiles can round differently.
 test: $(VENV)/.installed-dev
+	$(BIN)/python -c 'import sb3_ext.agents.bonus_dqn'
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 test-oldest: $(VENV)/.installed-dev
