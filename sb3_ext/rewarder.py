@@ -9,6 +9,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
 
 from gym_hardexplore.checks import check_integer, check_positive, without_numpy
+from sb3_ext.bonuses.base import Bonus
 from sb3_ext.bonuses.driver import BonusDriver, NewSteps, bonus_class, full_arguments
 from sb3_ext.last_observations import keep_last_observations
 from sb3_ext.observations import ObservationBatch, ObservationCodec
@@ -51,6 +52,12 @@ class Rewarder(nn.Module):
         self.warmed_up = False
         self._warm_up: list[NewSteps] = []
         self._keys: list[bytes] = []
+
+    def use(self, bonus: Bonus) -> None:
+        """Replace the bonus with one that is already built."""
+        self.bonus = self._driver.bonus = bonus
+        self._driver.is_stored = bonus.defines("step_reward")
+        self._driver.forget()
 
     def reset(self, venv: Any, observations: Any) -> None:
         """New episodes start from these observations."""

@@ -73,9 +73,17 @@ class IntrinsicRewardWrapper(VecEnvWrapper):
     def bonus(self) -> Bonus:
         return self._rewarder.bonus
 
+    @bonus.setter
+    def bonus(self, bonus: Bonus) -> None:
+        self._rewarder.use(bonus)
+
     @property
     def warmed_up(self) -> bool:
         return self._rewarder.warmed_up
+
+    @warmed_up.setter
+    def warmed_up(self, value: bool) -> None:
+        self._rewarder.warmed_up = value
 
     def seed(self, seed: int | None = None) -> Sequence[int | None]:
         """Seed the environments and, if it has yet to learn, draw the bonus's weights again."""
@@ -152,7 +160,7 @@ class IntrinsicRewardWrapper(VecEnvWrapper):
         wrapper = cls(venv, **settings | overrides)
         state: Any = params["bonus"]
         wrapper.bonus.load_state_dict(state)
-        wrapper._rewarder.warmed_up = data["warmed_up"]
+        wrapper.warmed_up = data["warmed_up"]
         return wrapper
 
     def _make_rewarder(self) -> None:

@@ -256,3 +256,10 @@ def test_the_settings_say_what_is_added_and_one_switch_takes_it_away():
 def test_a_mistake_is_named(settings, message):
     with pytest.raises(ValueError, match=message):
         BonusDQN("MlpPolicy", Walk(3), learning_starts=4, **settings).learn(8)
+
+
+def test_a_wrappers_bonus_and_warm_up_can_be_assigned():
+    env = IntrinsicRewardWrapper(walks(), "count", coef=1.0)
+    env.bonus, env.warmed_up = Diary(env.observation_space, env.action_space), True
+    env.reset()
+    assert env.step(np.zeros(4, int))[1].tolist() == [2] * 4
