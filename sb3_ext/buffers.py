@@ -62,6 +62,7 @@ class TransitionBuffer(ReplayBuffer):
     """
 
     earned: np.ndarray | None = None  # each transition's bonus, if its agent's is stored when earned
+    n_unpaid = 0  # how many of the newest have yet to be given theirs
 
     def __init__(
         self,
@@ -215,6 +216,11 @@ class TransitionBuffer(ReplayBuffer):
         if self.earned is None:
             self.earned = np.zeros_like(self.rewards)
         self.earned.put(indices, bonuses)
+        self.n_unpaid = 0
+
+    def has_unpaid(self, indices: np.ndarray) -> bool:
+        """Whether any of these transitions has yet to be given its bonus."""
+        return ((self.pos * self.n_envs - 1 - indices) % self.keys.size).min() < self.n_unpaid
 
     def member_rewards(self, indices: np.ndarray) -> np.ndarray:
         """These transitions' rewards, shaped (batch, 1), or (batch, members) with each one's noise."""
@@ -305,7 +311,7 @@ class TransitionBuffer(ReplayBuffer):
         self.keys.fill(None)
         self.next_keys.fill(None)
         self._shared.clear()
-        self._groups, self.n_added = None, 0
+        self._groups, self.n_added, self.n_unpaid = None, 0, 0
 
     def _pair(self, index: int) -> Pair:
         return self.plain_keys.item(index), self.actions.item(index)

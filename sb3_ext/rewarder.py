@@ -75,7 +75,7 @@ class Rewarder(nn.Module):
             for key, done, info in zip(self._keys, dones, infos, strict=True)
         ]
         taken = np.array(actions, self._action_type)
-        steps = NewSteps(self._batch(before), taken, self._batch(after), np.array(dones))
+        steps = NewSteps(self._batch(before), taken, self._batch(after), np.array(dones, bool), len(dones))
         if not self.warmed_up:
             if len(self._warm_up) * len(dones) < self.learning_starts:
                 self._warm_up.append(steps)

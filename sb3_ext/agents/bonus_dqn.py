@@ -209,6 +209,8 @@ class BonusDQN(TwoValueCore):
             return None
         buffer, state_only = self.replay_buffer, self.bonus.state_only
         if self._driver.is_stored:
+            if buffer.n_unpaid and buffer.has_unpaid(indices):
+                self._pay()
             return None if buffer.earned is None else self.reward_coef * buffer.earned.take(indices)
         # Computed now, not when the step was stored, so that old steps lose their novelty.
         observations, rows, _ = self._stored(indices + state_only * buffer.keys.size, indices[:0], plain=True)
@@ -234,8 +236,22 @@ class BonusDQN(TwoValueCore):
     def _observe(self, indices: np.ndarray) -> None:
         super()._observe(indices)
         self._note_rewards(indices)
-        if self.bonus is not None and (earned := self._driver.step(self._new_steps(indices))) is not None:
-            self.replay_buffer.earn(indices, earned)
+        if self.bonus is None:
+            return
+        buffer = self.replay_buffer
+        if not self._driver.is_stored:
+            self._driver.step(self._new_steps(indices))
+            return
+        buffer.n_unpaid += len(indices)
+        if buffer.n_unpaid >= min(self._driver.steps_at_once, buffer.buffer_size) * self.n_envs:
+            self._pay()
+
+    def _pay(self) -> None:
+        """Store the bonuses that are owed. They wait only until one is replayed, or an episode ends."""
+        buffer = self.replay_buffer
+        if buffer.n_unpaid and self._driver.is_stored:
+            indices = buffer.newest(buffer.n_unpaid)
+            buffer.earn(indices, self._driver.step(self._new_steps(indices)))
 
     def _note_rewards(self, indices: np.ndarray) -> None:
         # VecNormalize has already brought its rewards to the scale that the coefficients suit.
@@ -255,6 +271,7 @@ class BonusDQN(TwoValueCore):
             np.array(list(map(buffer.actions.item, chosen)), np.int64),
             self._batch([key_at(index + size) for index in chosen]),
             buffer.dones.take(indices) > 0,
+            self.n_envs,
         )
 
     def _draw_for_bonus(self, count: int) -> list[int]:
@@ -266,6 +283,7 @@ class BonusDQN(TwoValueCore):
     def _start_episodes(self, envs: np.ndarray) -> None:
         super()._start_episodes(envs)
         if self.bonus is not None:
+            self._pay()
             self._driver.forget(envs.tolist())
         if self.thompson:
             self._error_rows[envs] = self._rng.integers(self.bonus.k, size=len(envs))
@@ -278,7 +296,8 @@ class BonusDQN(TwoValueCore):
                 self._driver.values(self._plain(self._recent_observations())).mean().item(),
             )
         elif buffer.earned is not None:
-            record("exploration/bonus", buffer.earned.take(buffer.newest(LOGGED_STEPS)).mean().item())
+            paid = buffer.newest(LOGGED_STEPS + buffer.n_unpaid)[: -buffer.n_unpaid or None]
+            record("exploration/bonus", buffer.earned.take(paid).mean().item())
         super().dump_logs()
 
     def _policy_defaults(self) -> dict[str, Any]:

@@ -30,6 +30,7 @@ FORMAT_VERSION = 1
 ROLLOUT_STEPS = 8 * 128
 FLAT_DEFAULTS = {"learning_rate": 2.5e-4}
 IMAGE_DEFAULTS = FLAT_DEFAULTS | {"n_epochs": 4, "batch_size": 256, "clip_range": 0.1, "ent_coef": 0.01}
+ADAM_SETTINGS = {"eps": 1e-5, "fused": True}  # Stable-Baselines3's eps. Fusing saves a quarter of the time
 CLIP = 10.0  # of normalised observations and rewards, as in VecNormalize
 DEFAULT_REWARD_COEF = 0.01
 
@@ -122,9 +123,12 @@ class BonusPPO(PPO):
         if policy in ("CnnPolicy", "MultiInputPolicy") and not (is_flat or has_large_images(space)):
             # Stable-Baselines3's own CNN needs large images.
             extractor = DictExtractor if policy == "MultiInputPolicy" else SmallImageExtractor
+        own, theirs = dict[str, Any](), given.get("policy_kwargs") or {}
         if extractor is not None:
-            own = {"features_extractor_class": extractor} | (given.get("policy_kwargs") or {})
-            given = given | {"policy_kwargs": own}
+            own["features_extractor_class"] = extractor
+        if "optimizer_class" not in theirs:
+            own["optimizer_kwargs"] = dict(ADAM_SETTINGS)
+        given = given | {"policy_kwargs": own | theirs}
         return defaults | ({"device": "cpu"} if is_flat else {}) | given
 
     def _setup_model(self) -> None:

@@ -31,7 +31,7 @@ class KeyedBatch(Protocol):
 
 
 class Transitions(NamedTuple):
-    """The newest step of each parallel env. Every field has a row for each."""
+    """The newest step of each parallel env, or more if ``steps_at_once`` allows. Each is a row."""
 
     observations: Inputs
     actions: th.Tensor
@@ -74,6 +74,10 @@ class Bonus(SavesOptimisers):
 
     n_replayed: int = 0
     """How many transitions from the replay buffer the agent adds to each ``update``."""
+
+    steps_at_once: int = 1
+    """How many of an env's steps DQN may gather for one ``step_reward``, which is far quicker. The rows are
+    then in order of time, and those of one env share a memory. A subclass does not inherit this."""
 
     unnormalised: bool = False
     """Whether it is given observations as they were before ``VecNormalize``, whose statistics drift."""

@@ -33,12 +33,13 @@ OWN_NET_ARCH = (64, 64)
 
 
 class NewSteps(NamedTuple):
-    """Transitions as their owner holds them. The first rows are the newest step of each env, in order."""
+    """Transitions as their owner holds them. The first rows are new steps, by time and then by env."""
 
     observations: KeyedBatch
     actions: np.ndarray
     next_observations: KeyedBatch
-    ended: np.ndarray  # one for each env
+    ended: np.ndarray  # one for each new step. Only an env's last one may end its episode
+    n_envs: int
 
 
 def bonus_class(bonus: Any) -> type[Bonus]:
@@ -96,6 +97,7 @@ class BonusDriver:
         network: nn.Module | None = None,
     ) -> None:
         self.is_stored, self._action_space = kind.defines("step_reward"), action_space
+        self.steps_at_once: int = vars(kind).get("steps_at_once", 1)
         self._memories: dict[int, Any] = {}
         self._own_scaler = None
         needs_network = kind.defines("for_agent")
@@ -149,7 +151,8 @@ class BonusDriver:
         before, after = steps.observations, steps.next_observations
         if len(before.keys) > count:
             before, after = before.with_keys(before.keys[:count]), after.with_keys(after.keys[:count])
-        for env, key in enumerate(before.keys):
+        envs = np.arange(count) % steps.n_envs
+        for env, key in enumerate(before.keys[: steps.n_envs]):
             if env not in self._memories:
                 self._memories[env] = bonus.begin_episode(bonus.inputs_of(before.with_keys([key])))
         transitions = Transitions(
@@ -157,11 +160,11 @@ class BonusDriver:
             to_device(steps.actions[:count], device),
             bonus.inputs_of(after),
             to_device(steps.ended, device),
-            th.arange(count, device=device),
-            [self._memories[env] for env in range(count)],
+            to_device(envs, device),
+            [self._memories[env] for env in envs.tolist()],
         )
         rewards = th.as_tensor(bonus.step_reward(transitions)).float().numpy(force=True)
-        self.forget(steps.ended.nonzero()[0].tolist())
+        self.forget(envs[steps.ended].tolist())
         return self._checked(rewards, (count,))
 
     def _checked(self, values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 
@@ -11,7 +12,7 @@ from sb3_ext.bonuses.inverse_dynamics import InverseDynamicsBonus
 from sb3_ext.networks import Inputs
 
 
-def add_to_ellipse(inverse: th.Tensor, features: th.Tensor) -> th.Tensor:
+def add_to_ellipse(inverse: np.ndarray, features: np.ndarray) -> float:
     """b = phi' C^-1 phi. Then C gains phi phi', by Sherman and Morrison's update of ``inverse`` in place.
 
     :param inverse: C^-1, shaped (size, size)
@@ -19,7 +20,7 @@ def add_to_ellipse(inverse: th.Tensor, features: th.Tensor) -> th.Tensor:
     """
     along = inverse @ features
     bonus = features @ along
-    inverse -= along.outer(along / (1 + bonus))
+    inverse -= np.outer(along, along / (1 + bonus))
     return bonus
 
 
@@ -32,20 +33,22 @@ class E3B(InverseDynamicsBonus):
     :param ridge: lambda in the paper
     """
 
+    steps_at_once = 32
+
     def __init__(
         self, observation_space: spaces.Space, action_space: Any, ridge: float = 0.1, **kwargs: Any
     ) -> None:
         super().__init__(observation_space, action_space, **kwargs)
         self.ridge = check_positive("ridge", ridge)
 
-    def begin_episode(self, observation: Inputs) -> th.Tensor:
+    def begin_episode(self, observation: Inputs) -> np.ndarray:
         """C^-1. It has doubles, since rounding over a long episode would turn bonuses negative."""
-        (first,) = self.features(observation).cpu().double()
-        inverse = th.eye(len(first), dtype=th.float64) / self.ridge
+        (first,) = self.features(observation).double().numpy(force=True)
+        inverse = np.eye(len(first)) / self.ridge
         add_to_ellipse(inverse, first)
         return inverse
 
     def step_reward(self, steps: Transitions) -> th.Tensor:
         features = self.features(steps.next_observations)
-        bonuses = map(add_to_ellipse, steps.memories, features.cpu().double())
-        return self.scaled(th.stack(list(bonuses)).to(features))
+        bonuses = map(add_to_ellipse, steps.memories, features.double().numpy(force=True))
+        return self.scaled(features.new_tensor(list(bonuses)))

@@ -21,6 +21,8 @@ class ICM(InverseDynamicsBonus):
     :param beta: the forward model's share of the loss
     """
 
+    steps_at_once = 32
+
     def __init__(
         self, observation_space: spaces.Space, action_space: Any, beta: float = 0.2, **kwargs: Any
     ) -> None:

@@ -52,7 +52,8 @@ class InverseDynamicsBonus(Bonus):
         self.input_moments = RunningMoments([spaces.flatdim(observation_space)])
         self.reward_moments = RunningMoments() if check_flag("normalise", normalise) else None
         self.waiting = Waiting(check_integer("update_every", update_every, 1))
-        self.optimiser = th.optim.Adam(self.parameters(), lr=check_positive("learning_rate", learning_rate))
+        rate = check_positive("learning_rate", learning_rate)
+        self.optimiser = th.optim.Adam(self.parameters(), lr=rate, fused=True)
 
     def features(self, observations: Inputs) -> th.Tensor:
         """phi, shaped (batch, embedding_size)."""

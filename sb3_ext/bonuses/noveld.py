@@ -29,6 +29,8 @@ class NovelD(RND):
     :param normalise: divide by the running standard deviation of the rewards. The authors do not
     """
 
+    steps_at_once = 32
+
     def __init__(
         self,
         observation_space: spaces.Space,

@@ -25,7 +25,8 @@ def poles(count=4):
 
 def test_with_nothing_added_it_is_stock_ppo():
     ours = BonusPPO("MlpPolicy", poles(), normalize=False, **SHORT).learn(640)
-    stock = PPO("MlpPolicy", poles(), learning_rate=2.5e-4, **SHORT).learn(640)
+    fused = {"optimizer_kwargs": {"eps": 1e-5, "fused": True}}
+    stock = PPO("MlpPolicy", poles(), learning_rate=2.5e-4, policy_kwargs=fused, **SHORT).learn(640)
     np.testing.assert_array_equal(ours.policy.parameters_to_vector(), stock.policy.parameters_to_vector())
 
 

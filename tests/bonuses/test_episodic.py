@@ -100,6 +100,25 @@ def test_four_envs_whose_episodes_end_at_different_times(bonus, owner):
     np.testing.assert_allclose(rewards, expected, rtol=1e-5)
 
 
+@pytest.mark.parametrize("buffer_size", [8, 1000])
+@pytest.mark.parametrize("bonus", BY_HAND)
+def test_steps_that_are_gathered_earn_the_same_and_are_never_replayed_unpaid(bonus, buffer_size):
+    def trained(steps_at_once):
+        own = type("Own", (bonus,), {"steps_at_once": steps_at_once})
+        env = DummyVecEnv([lambda: Walk(4), lambda: Walk(5)])
+        settings = {"learning_starts": 12, "batch_size": 2, "n_steps": 2, "buffer_size": buffer_size}
+        arguments = {"normalise": False, "update_every": 999}
+        model = BonusDQN("MlpPolicy", env, own, arguments, seed=0, **settings)
+        sizes, step_reward = [], model.bonus.step_reward
+        model.bonus.step_reward = lambda steps: sizes.append(len(steps.envs)) or step_reward(steps)
+        return model.learn(120), max(sizes)
+
+    (single, one), (gathered, most) = trained(1), trained(32)
+    assert one == 2 < most
+    assert single.replay_buffer.earned == pytest.approx(gathered.replay_buffer.earned)
+    assert single.policy.parameters_to_vector() == pytest.approx(gathered.policy.parameters_to_vector())
+
+
 def test_normalising_divides_by_the_deviation_of_all_rewards_so_far():
     plain, scaled = (
         under_wrapper(PlainICM, {"normalise": on, "update_every": 999}, 6) for on in (False, True)
@@ -126,13 +145,10 @@ def test_novelds_memory_is_bounded(monkeypatch):
 
 
 def test_the_ellipse_agrees_with_solving_afresh():
-    features = th.randn(300, 5, dtype=th.float64, generator=th.Generator().manual_seed(0))
-    inverse = th.eye(5, dtype=th.float64) / 0.1
+    features, inverse = np.random.default_rng(0).normal(size=(300, 5)), np.eye(5) / 0.1
     for count, row in enumerate(features):
-        matrix = 0.1 * th.eye(5) + features[:count].T @ features[:count]
-        assert add_to_ellipse(inverse, row).item() == pytest.approx(
-            float(row @ th.linalg.solve(matrix, row)), rel=1e-5
-        )
+        matrix = 0.1 * np.eye(5) + features[:count].T @ features[:count]
+        assert add_to_ellipse(inverse, row) == pytest.approx(row @ np.linalg.solve(matrix, row))
 
 
 def test_icms_loss_mixes_its_two_models():
