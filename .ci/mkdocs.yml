@@ -3,6 +3,26 @@ docs_dir: ../docs
 site_dir: ../build/site
 strict: true
 theme: readthedocs
+nav:
+  - index.md
+  - Tutorials: [tutorials/first-agent.md, tutorials/own-task.md, tutorials/own-bonus.md]
+  - Reference:
+      - Environments:
+          [environments/chain.md, environments/maze.md, environments/deep-sea.md, environments/swing-up.md, environments/bandits.md]
+      - agents.md
+      - bonuses.md
+      - command-line.md
+      - experiments.md
+      - papers.md
+      - sb3.md
+      - wrapper.md
+      - play.md
+      - watch.md
+      - api.md
+      - limits.md
+      - upgrading.md
+  - Results: [results.md, field.md, ablation.md, speed.md, theory.md, sources.md]
+  - Project: [contributing.md, credits.md]
 plugins:
   - search
   - mkdocstrings:

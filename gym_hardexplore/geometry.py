@@ -63,12 +63,23 @@ class VisitMap:
         return Overlay(values, "Visits", log=True, limits=(1, max(most or values.max(), 2)))
 
     def heatmap(
-        self, size: tuple[int, int] | None = None, caption: str | None = None, most: int | None = None
+        self,
+        size: tuple[int, int] | None = None,
+        caption: str | None = None,
+        most: int | None = None,
+        light: bool = False,
     ) -> np.ndarray:
         """The counts as a uint8 picture of shape (height, width, 3). ``size`` is (width, height)."""
         from gym_hardexplore.rendering import draw
 
-        return draw(self.env, self.overlay(most), agent=False, size=size, caption=caption or self.coverage())
+        return draw(
+            self.env,
+            self.overlay(most),
+            agent=False,
+            size=size,
+            caption=caption or self.coverage(),
+            light=light,
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """A copy in plain data, which JSON can hold."""

@@ -1,20 +1,25 @@
 """Settings for every test (no screen, no sound and one thread), and fixtures for the command line."""
 
 import contextlib
+import gc
 import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 os.environ.update(SDL_VIDEODRIVER="dummy", SDL_AUDIODRIVER="dummy", MPLBACKEND="Agg", OMP_NUM_THREADS="1")
 
 import pytest
 import torch
+from matplotlib.figure import Figure
 
 from sb3_ext.cli import main
 
 torch.set_num_threads(1)
+# With torch loaded, a full collection takes as long as most tests do.
+gc.set_threshold(100_000)
 # A shell starts a background job with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -75,3 +80,10 @@ def faulty_envs(tmp_path_factory, monkeypatch):
     (folder / "faulty_envs.py").write_text(FAULTY_ENVS)
     monkeypatch.syspath_prepend(folder)
     monkeypatch.setenv("PYTHONPATH", str(folder))
+
+
+@pytest.fixture(autouse=True)
+def blank_figures(request, monkeypatch):
+    """Rendering a figure takes longer than most sweeps here, so only the tests marked ``drawing`` do it."""
+    if not request.node.get_closest_marker("drawing"):
+        monkeypatch.setattr(Figure, "savefig", lambda _, path, **options: Path(path).touch())

@@ -1,10 +1,14 @@
 """Every Python snippet of the README and the manual runs, and what a page links to exists."""
 
 import re
+import shlex
+import sys
 from importlib import import_module
 from pathlib import Path
 
 import pytest
+
+from sb3_ext.cli import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -33,3 +37,25 @@ def test_a_linked_function_is_in_its_file(page):
 def test_every_exported_name_is_in_the_reference(package):
     page = (ROOT / "docs" / "api.md").read_text("utf-8")
     assert [name for name in import_module(package).__all__ if not re.search(rf"[`.]{name}\b", page)] == []
+
+
+@pytest.mark.parametrize("page", sorted((ROOT / "docs/tutorials").glob("*.md")), ids=lambda page: page.stem)
+def test_a_tutorial_runs_as_written_on_a_small_budget(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    text = (
+        page.read_text("utf-8")
+        .replace("--jobs 2", "--seeds 1")
+        .replace("--eval-every 10%", "--eval-episodes 1")
+    )
+    text = re.sub(r"(--steps |budget.steps = )[\d_]+", r"\g<1>210", text)
+    for name, language, block in re.findall(
+        r"(?:Save this as `(\S+)`:\n\n)?```(\w+)\n(.*?)```", text, re.DOTALL
+    ):
+        if name:
+            Path(name).write_text(block)
+        elif language == "py":
+            exec(block, {})
+        for line in re.findall(r"^hardexplore (.*)", block, re.MULTILINE):
+            assert main(shlex.split(line)) == 0
+    assert [name for name in re.findall(r"runs/[\w/]+\.\w+", text) if not Path(name).exists()] == []

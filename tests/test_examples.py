@@ -63,6 +63,7 @@ def test_the_comparison_of_ppos_bonuses_has_a_row_for_each(monkeypatch, capsys):
     assert [name for name, _ in rows] == ["none", "rnd", "count"]
 
 
+@pytest.mark.drawing
 def test_the_sweep_gives_a_table_and_a_plot():
     text = (EXAMPLES / "sweep.toml").read_text("utf-8")
     Path("sweep.toml").write_text(text.replace("5_000", "210").replace("[0, 1, 2]", "[0]\neval_episodes = 1"))

@@ -133,14 +133,23 @@ class LearningClock:
         self._threshold, self._earliest = (0.8, 100) if check_flag("stochastic", stochastic) else (0.9, 1)
         self._episodes = self._bad_episodes = 0
         self.time_to_learn: int | None = None
+        self.is_met = False  # at the latest episode
 
     def record(self, bad: bool) -> None:
         """Count a finished episode, given its last ``info["bad_episode"]``."""
         self._episodes += 1
         self._bad_episodes += bool(bad)
-        learnt = self._episodes >= self._earliest and self._bad_episodes / self._episodes < self._threshold
-        if learnt and self.time_to_learn is None:
+        self.is_met = (
+            self._episodes >= self._earliest and self._bad_episodes / self._episodes < self._threshold
+        )
+        if self.is_met and self.time_to_learn is None:
             self.time_to_learn = self._episodes
+
+
+def is_logged_by_bsuite(episode: int) -> bool:
+    """1 to 10, 12, 14, 17, 20, 25, 30, 40 and so on. Its scores see no other episodes."""
+    digits = str(episode).rstrip("0")
+    return len(digits) == 1 or digits in ("12", "14", "17", "25")
 
 
 def time_to_learn(bad_episodes: Sequence[bool], stochastic: bool) -> int | None:

@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from gym_hardexplore.checks import check_integer, check_number
+from gym_hardexplore.checks import check_flag, check_integer, check_number
 from gym_hardexplore.envs.base import DrawnEnv
 from gym_hardexplore.envs.phase_grid import PhaseGrid
 
@@ -34,7 +34,7 @@ class CartPoleSwingUp(DrawnEnv):
     Reward: 1 while the pole is high and slow and the cart is centred, less ``move_cost`` for a push.
     Episode: terminates when |x| > 3, and is truncated after 1,000 steps. Its last
     ``info["is_success"]`` says whether the return is above 100. ``info["cell_id"]`` is its
-    place on the ``PhaseGrid``.
+    place on the ``PhaseGrid``. With ``bsuite_ending`` it terminates after 1,001 steps, as bsuite's does.
     """
 
     metadata = {"render_modes": ["human", "rgb_array"], "render_fps": 100}  # noqa: RUF012
@@ -50,8 +50,10 @@ class CartPoleSwingUp(DrawnEnv):
         theta_dot_threshold: float = 1.0,
         move_cost: float = 0.1,
         render_mode: str | None = None,
+        bsuite_ending: bool = False,
     ) -> None:
-        super().__init__(3, HORIZON, render_mode)
+        self.bsuite_ending = check_flag("bsuite_ending", bsuite_ending)
+        super().__init__(3, HORIZON + self.bsuite_ending, render_mode)
         self.height_threshold = check_number("height_threshold", height_threshold, -1, 1)
         self.x_reward_threshold = check_number("x_reward_threshold", x_reward_threshold, 0)
         self.theta_dot_threshold = check_number("theta_dot_threshold", theta_dot_threshold, 0)
@@ -60,6 +62,7 @@ class CartPoleSwingUp(DrawnEnv):
         high = np.array(
             [furthest / TRACK_LIMIT, MAX_CART_SPEED / TRACK_LIMIT, 1, 1, MAX_POLE_SPEED, 1, 1, 1], np.float32
         )
+        high[5] = self.horizon / HORIZON
         low = -high
         low[5] = 0.0
         self.observation_space = gym.spaces.Box(low, high, dtype=np.float32)
@@ -106,7 +109,8 @@ class CartPoleSwingUp(DrawnEnv):
             and abs(theta_dot) < self.theta_dot_threshold
             and abs(x) < self.x_reward_threshold
         )
-        return float(balanced) - (0.0 if action == 1 else self.move_cost), abs(x) > TRACK_LIMIT
+        is_over = abs(x) > TRACK_LIMIT or (self.bsuite_ending and self._steps == HORIZON)
+        return float(balanced) - (0.0 if action == 1 else self.move_cost), is_over
 
     def _observe(self) -> tuple[np.ndarray, dict[str, Any]]:
         x, x_dot, theta, theta_dot = self._state

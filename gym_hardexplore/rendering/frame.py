@@ -56,11 +56,13 @@ def draw(
     size: tuple[int, int] | None = None,
     caption: str | None = None,
     path: Sequence[int] = (),
+    light: bool = False,
 ) -> np.ndarray:
     """Draw an environment as a fresh uint8 array of shape (height, width, 3), in any render mode.
 
     ``agent=False`` leaves out the agent, its trail, the step count and the return. ``size`` is
     (width, height). ``caption`` replaces the text beside the title. ``path`` holds state ids to dot.
+    ``light`` draws on white, for print.
     """
     core: Any = env.unwrapped
     kind = view_of(core)
@@ -76,7 +78,7 @@ def draw(
     if overlay is None:
         _draw_key(surface, page)
     else:
-        colour_scale = ColourScale(overlay, view.tiles.n_states)
+        colour_scale = ColourScale(overlay, view.tiles.n_states, light)
         view.tiles.paint(frame, colour_scale.colours)
         colour_scale.draw_legend(surface, page.footer, page.scale)
     snapshot = core.snapshot()
@@ -88,7 +90,7 @@ def draw(
     left += round(12 * scale)
     caption = view.subtitle if caption is None else caption
     write(surface, caption, 13 * scale, style.MUTED, room=right - left, midleft=(left, y + 2 * scale))
-    return frame
+    return style.lightened(frame) if light else frame
 
 
 def _draw_progress(surface: pygame.Surface, page: Page, snapshot: Snapshot, horizon: int) -> int:

@@ -8,7 +8,7 @@ import numpy.typing as npt
 import pygame
 
 from gym_hardexplore.checks import check_number, check_positive
-from gym_hardexplore.rendering.style import FLOOR, MUTED, RULE, surface_of, write
+from gym_hardexplore.rendering.style import FLOOR, MUTED, RULE, before_lightening, surface_of, write
 
 # Viridis without its darkest end, which would pass for a state that has no value.
 COLOURS = matplotlib.colormaps["viridis"](np.linspace(0.2, 1.0, 256), bytes=True)[:, :3]
@@ -40,7 +40,9 @@ class Overlay:
 class ColourScale:
     """An overlay's colour for each of ``n_states``, and the legend that explains them."""
 
-    def __init__(self, overlay: Overlay, n_states: int) -> None:
+    def __init__(self, overlay: Overlay, n_states: int, light: bool = False) -> None:
+        # On white, darker is more.
+        self._palette = before_lightening(COLOURS[::-1]) if light else COLOURS
         values = np.asarray(overlay.values, float)
         if values.shape != (n_states,):
             raise ValueError(
@@ -56,7 +58,7 @@ class ColourScale:
                 (np.log(self._limits), np.log(shown)) if overlay.log else (self._limits, shown)
             )
             shares = (shown - low) / (high - low) if high > low else np.zeros(len(shown))
-            self.colours[known] = COLOURS[np.rint(255 * np.clip(shares, 0, 1)).astype(int)]
+            self.colours[known] = self._palette[np.rint(255 * np.clip(shares, 0, 1)).astype(int)]
 
     def draw_legend(self, surface: pygame.Surface, area: pygame.Rect, scale: float) -> None:
         """Draw the title, the colour bar with its ends and, if any state is blank, a swatch for that."""
@@ -72,7 +74,7 @@ class ColourScale:
             low, high = self._limits
             right = write(surface, _number(high), size, midright=(right, y)).left - gap
             shares = np.linspace(0, 255 if high > low else 0, round(area.width / 4)).astype(int)
-            bar = surface_of(np.tile(COLOURS[shares], (round(11 * scale), 1, 1)))
+            bar = surface_of(np.tile(self._palette[shares], (round(11 * scale), 1, 1)))
             right = surface.blit(bar, bar.get_rect(midright=(right, y))).left - gap
             right = write(surface, _number(low), size, midright=(right, y)).left - 2 * gap
         title = write(surface, overlay.title, size, bold=True, room=right - area.left, midleft=(area.left, y))

@@ -39,6 +39,21 @@ def blank(size: tuple[int, int], colour: Colour = BACKGROUND) -> np.ndarray:
     return np.tile(np.array(colour, np.uint8), (size[1], size[0], 1))
 
 
+def lightened(pixels: np.ndarray) -> np.ndarray:
+    """The same hues with light and dark exchanged, and the background white."""
+    return np.minimum(_flipped(pixels) * 255 / _flipped(BACKGROUND), 255).round().astype(np.uint8)
+
+
+def before_lightening(colours: np.ndarray) -> np.ndarray:
+    """What ``lightened`` turns into these colours."""
+    return _flipped(colours * _flipped(BACKGROUND) / 255).round().astype(np.uint8)
+
+
+def _flipped(colours: np.ndarray | Colour) -> np.ndarray:
+    values = np.asarray(colours, np.float32)
+    return values + 255 - values.max(-1, keepdims=True) - values.min(-1, keepdims=True)
+
+
 def surface_of(frame: np.ndarray) -> pygame.Surface:
     """A surface that shares the frame's memory, so that drawing needs no copy and no display."""
     return pygame.image.frombuffer(frame.data, (frame.shape[1], frame.shape[0]), "RGB")

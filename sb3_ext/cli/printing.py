@@ -45,15 +45,19 @@ def print_values(values: dict[str, Any]) -> None:
 
 def print_report(report: "Report") -> None:
     """Print a sweep's tables and say where its files are."""
+    from sb3_ext.experiments.reports.report import EACH_SEED, IMPROVEMENT, NORMALISATION
+
+    sections = dict(report.sections)
+    tables = {
+        "Tuning: median (lowest to highest) over the tuning seeds": sections.pop("Tuning", None),
+        f"{report.title}: median (lowest to highest) over seeds": report.table,
+    }
     print()
-    if report.tuning:
-        print("Tuning: median (lowest to highest) over the tuning seeds\n")
-        print_table(report.tuning)
-        print()
-    print(f"{report.title}: median (lowest to highest) over seeds\n")
-    for table in filter(None, (report.table, report.exponents)):
-        print_table(table)
-        print()
+    for heading, table in (tables | sections).items():
+        if table and heading not in (EACH_SEED, IMPROVEMENT, NORMALISATION):
+            print(f"{heading}\n")
+            print_table(table)
+            print()
     for note in report.notes:
         print(note)
     for path in report.paths:

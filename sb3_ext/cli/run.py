@@ -5,11 +5,13 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gym_hardexplore.checks import check_choice, check_integer
+from sb3_ext.cli.options import parse_pairs
 from sb3_ext.cli.printing import preset_line, print_report, print_table, progress_bar
-from sb3_ext.experiments.runs.arguments import labelled
+from sb3_ext.experiments.runs.agents import agent_preset
+from sb3_ext.experiments.runs.arguments import describe, labelled, nest
 from sb3_ext.experiments.runs.spec import Budget
 
 if TYPE_CHECKING:
@@ -18,9 +20,11 @@ if TYPE_CHECKING:
     from sb3_ext.experiments.sweeps.sweep import Backend, Outcome
 
 MAX_JOBS = 1_024
+MAX_PRESET_LINES = 10  # with more pairs, those without a preset go unsaid
 BACKENDS = ("local", "ray")
 _STATES = {
     "finished": "already finished",
+    "stored": "from the stored results",
     "unfinished": "to start again (--resume would carry them on)",
     "new": "new",
     "changed": "with changed settings (the earlier runs are kept)",
@@ -39,6 +43,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rerun", action="store_true", help="train finished runs again too; the earlier ones are kept")
     add("--backend", default="local", metavar="|".join(BACKENDS), help="where to train (default local)")
     add("--address", metavar="HOST:PORT", help="the Ray cluster to join (default: start Ray here)")
+    add(
+        "--add-agent",
+        action="append",
+        nargs="+",
+        default=[],
+        metavar=("NAME|MODULE:CLASS", "K=V"),
+        help="also run this agent, or this bonus under DQN, with its arguments; may be repeated",
+    )
+    add("--store", type=Path, metavar="FILE", help="add the finished runs to a file that others can reuse")
     add = parser.add_argument_group("smaller forms").add_argument
     add("--quick", action="store_true", help="try every agent for a moment, in runs/NAME-quick")
     add("--seeds", type=int, metavar="N", help="only the first N seeds")
@@ -55,12 +68,17 @@ def run(args: argparse.Namespace) -> int:
     from sb3_ext.experiments.reports.report import write_report
     from sb3_ext.experiments.runs.folder import ERROR, locked
     from sb3_ext.experiments.sweeps.planning import Planner
+    from sb3_ext.experiments.sweeps.stored import StoredRun, read_stored, store
     from sb3_ext.experiments.sweeps.sweep import run_sweep
 
+    if args.store and (args.store.exists() or not args.store.parent.is_dir()):
+        read_stored(args.store)  # so that a wrong path is refused now, and not after training
     out = args.out or Path("runs", experiment.name)
     planner = Planner(experiment, out, args.rerun)
     jobs = planner.plan().jobs
     _print_plan(jobs, args.resume, args.rerun)
+    for reason, count in Counter(planner.unused.values()).items():
+        print(f"{count:,} runs in {experiment.stored} {reason}, so they are trained here instead")
     if args.dry_run:
         rows = [
             (
@@ -75,7 +93,7 @@ def run(args: argparse.Namespace) -> int:
         print_table([("Environment", "Agent", "Seed", "Budget", "State"), *rows])
         return 0
 
-    total = sum(job.state != "finished" for job in jobs)
+    total = sum(job.state not in ("finished", "stored") for job in jobs)
     ended: list[Outcome] = []
 
     def show(outcome: "Outcome") -> None:
@@ -88,6 +106,13 @@ def run(args: argparse.Namespace) -> int:
         with _backend(args, total) as backend, progress_bar() as bar:
             task = bar.add_task("runs", total=total)
             completed = run_sweep(planner, backend, show)
+        if args.store:
+            runs = (
+                StoredRun.of(job.names, job.folder)
+                for job in planner.plan(completed).jobs
+                if job.state == "finished"
+            )
+            print(f"{args.store} now holds {store(args.store, runs):,} runs")
         if not completed:
             print(f"Paused. The same command{', without --rerun,' * args.rerun} carries on.")
             if args.backend == "local" and not args.resume:
@@ -125,8 +150,8 @@ def _load(args: argparse.Namespace) -> "Experiment":
     from sb3_ext.experiments.sweeps import cuts
     from sb3_ext.experiments.sweeps.experiment import experiment_path, load_experiment
 
-    experiment = load_experiment(args.experiment)
     search_in(experiment_path(args.experiment).parent)
+    experiment = load_experiment(args.experiment, [_agent_table(*words) for words in args.add_agent])
     if args.only:
         experiment = cuts.only(experiment, args.only)
     if args.no_tuning:
@@ -136,6 +161,23 @@ def _load(args: argparse.Namespace) -> "Experiment":
     if (args.steps, args.episodes) != (None, None):
         experiment = cuts.with_limit(experiment, Budget(args.steps, args.episodes))
     return cuts.quick(experiment) if args.quick else experiment
+
+
+def _agent_table(name: str, *pairs: str) -> dict[str, Any]:
+    """``--add-agent`` as an ``[[agents]]`` table. What is not one of a table's own keys is an argument."""
+    from sb3_ext.bonuses.base import Bonus
+    from sb3_ext.experiments.runs.user_code import load_class
+    from sb3_ext.experiments.sweeps.experiment import AGENT_KEYS
+
+    labels = [pair.partition("=")[2] for pair in pairs if pair.startswith("label=")]  # always text
+    arguments = parse_pairs("--add-agent", (pair for pair in pairs if not pair.startswith("label=")))
+    table = {
+        key: arguments.pop(key) for key in AGENT_KEYS if key in arguments and key not in ("name", "args")
+    }
+    label = labelled(name, describe(arguments))
+    if ":" in name and issubclass(load_class(name, "agent or bonus"), Bonus):
+        name, arguments = "dqn", nest([("bonus", name), *arguments.items()])
+    return table | {"name": name, "label": labels[-1] if labels else label, "args": arguments}
 
 
 def _backend(args: argparse.Namespace, runs: int) -> AbstractContextManager["Backend"]:
@@ -149,8 +191,10 @@ def _backend(args: argparse.Namespace, runs: int) -> AbstractContextManager["Bac
 
 
 def _print_plan(jobs: Sequence["Job"], resume: bool, rerun: bool) -> None:
-    for agent, env_id in dict.fromkeys((job.spec.agent, job.spec.env_id) for job in jobs):
-        print(preset_line(agent, env_id))
+    pairs = dict.fromkeys((job.spec.agent, job.spec.env_id) for job in jobs)
+    for agent, env_id in pairs:
+        if len(pairs) <= MAX_PRESET_LINES or agent_preset(agent, env_id):
+            print(preset_line(agent, env_id))
     counts, states = Counter(job.state for job in jobs), dict(_STATES)
     if resume:
         states["unfinished"] = "to resume"

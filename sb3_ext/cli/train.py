@@ -11,11 +11,13 @@ from sb3_ext.cli.options import add_env_options, env_arguments, parse_pairs
 from sb3_ext.cli.printing import preset_line, print_evaluating, print_values, progress_bar
 from sb3_ext.experiments.runs.spec import (
     DEFAULT_CHECKPOINT_SECONDS,
+    DEFAULT_CURVE_EPISODES,
     DEFAULT_EVAL_EPISODES,
     DEFAULT_STEPS,
     Budget,
     RunSpec,
     Stop,
+    steps_between,
 )
 
 if TYPE_CHECKING:
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 _FIXED = (
     *("agent", "env", "seed", "env_arg", "layout", "agent_arg", "out"),
     *("stop_when_learnt", "stop_at_states", "eval_episodes", "n_envs", "wrapper", "frame_stack"),
+    *("eval_every", "curve_episodes"),
 )
 
 
@@ -68,6 +71,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=int,
         metavar="N",
         help=f"final greedy episodes, or 0 for none (default {DEFAULT_EVAL_EPISODES})",
+    )
+    add("--eval-every", metavar="N", help="also evaluate during training: every 5000 steps, or 10%%")
+    add(
+        "--curve-episodes",
+        type=int,
+        metavar="N",
+        help=f"episodes of each of those evaluations (default {DEFAULT_CURVE_EPISODES})",
     )
     add(
         "--checkpoint-every",
@@ -145,18 +155,21 @@ def _open_window(spec: RunSpec | None, folder: Path) -> "TrainingWindow":
 def _specification(args: argparse.Namespace, budget: Budget | None) -> RunSpec:
     if args.env is None:
         raise ValueError("train needs AGENT and ENV (see hardexplore list), or --resume DIR")
+    budget = budget or Budget(steps=DEFAULT_STEPS)
     return RunSpec(
         agent=args.agent,
         env_id=args.env,
         seed=args.seed or 0,
         env_args=env_arguments(args),
         agent_args=parse_pairs("--agent-arg", args.agent_arg),
-        budget=budget or Budget(steps=DEFAULT_STEPS),
+        budget=budget,
         stop=Stop(bool(args.stop_when_learnt), args.stop_at_states),
         eval_episodes=DEFAULT_EVAL_EPISODES if args.eval_episodes is None else args.eval_episodes,
         n_envs=args.n_envs,
         wrappers=[{"class": name, "args": parse_pairs("--wrapper", pairs)} for name, *pairs in args.wrapper],
         frame_stack=1 if args.frame_stack is None else args.frame_stack,
+        eval_every=steps_between(args.eval_every, budget),
+        curve_episodes=DEFAULT_CURVE_EPISODES if args.curve_episodes is None else args.curve_episodes,
     )
 
 

@@ -17,6 +17,7 @@ RESUME = "train --resume run --steps 60"
 SHORT = "--steps 60 --eval-episodes 2"
 
 
+@pytest.mark.drawing
 def test_train_eval_plot_and_extend(hardexplore):
     Path("maze.txt").write_text("######\n#S  G#\n######\n")
     assert hardexplore(f"train dqn RandomMaze-v0 --layout maze.txt --seed 4 {SHORT}").status == 0

@@ -30,9 +30,10 @@ def swing_and_balance(observation):
     [{}, {"height_threshold": 0, "x_reward_threshold": 0.2, "theta_dot_threshold": 3, "move_cost": 0.3}],
 )
 @pytest.mark.parametrize("policy", [swing_and_balance, lambda _: 0, lambda _: 1])
-def test_agrees_with_bsuite_step_for_step(policy, kwargs):
+@pytest.mark.parametrize("ending", [False, True])
+def test_agrees_with_bsuite_step_for_step(policy, kwargs, ending):
     bsuite = pytest.importorskip("bsuite.experiments.cartpole_swingup.cartpole_swingup")
-    oracle, env = bsuite.CartpoleSwingup(seed=3, **kwargs), CartPoleSwingUp(**kwargs)
+    oracle, env = bsuite.CartpoleSwingup(seed=3, **kwargs), CartPoleSwingUp(**kwargs, bsuite_ending=ending)
     env.np_random = np.random.RandomState(3)
     observation, _ = env.reset()
     assert np.allclose(observation, oracle.reset().observation[0], atol=1e-6)
@@ -43,6 +44,7 @@ def test_agrees_with_bsuite_step_for_step(policy, kwargs):
         expected = oracle.step(action)
         assert np.abs(observation - expected.observation[0]).max() < 1e-5
         assert abs(reward - expected.reward) < 1e-12 and terminated == expected.last()
+    assert env.observation_space.contains(observation) and (terminated or not ending)
 
 
 def test_balancing_is_a_success_and_doing_nothing_is_not():

@@ -43,7 +43,7 @@ def plot_visits(folder: Path) -> Path | None:
     return _save(visits.heatmap(caption=caption), folder / files.HEATMAP)
 
 
-def plot_visit_grids(out: Path, panels: Panels) -> list[Path]:
+def plot_visit_grids(out: Path, panels: Panels, light: bool = False) -> list[Path]:
     """For each environment that has a geometry, draw every agent's median run on one colour scale."""
     paths: list[Path] = []
     for number, (environment, panel) in enumerate(panels.items(), start=1):
@@ -52,7 +52,7 @@ def plot_visit_grids(out: Path, panels: Panels) -> list[Path]:
             path = out / f"visits-{files.slug(environment)}.png"
             while path in paths:  # labels may differ only in punctuation
                 path = path.with_stem(f"{path.stem}-{number}")
-            paths.append(_save(_grid(chosen), path))
+            paths.append(_save(_grid(chosen, light), path))
     return paths
 
 
@@ -66,23 +66,26 @@ def _median_run(agent: str, runs: Sequence[RunData]) -> tuple[str, str, VisitMap
     return agent, f"{note}; {run.summary['steps']:,} steps", visits
 
 
-def _grid(chosen: Sequence[tuple[str, str, VisitMap]]) -> np.ndarray:
+def _grid(chosen: Sequence[tuple[str, str, VisitMap]], light: bool) -> np.ndarray:
     most = max(max(visits.visits.values(), default=1) for *_, visits in chosen)
     usual = view_of(chosen[0][2].env).default_size
     size = width, height = PANEL_WIDTH, PANEL_WIDTH * usual[1] // usual[0]
     columns = len(chosen) if len(chosen) <= 3 else math.ceil(math.sqrt(len(chosen)))
     across, down = width + GAP, LABEL_HEIGHT + height + GAP
     frame = style.blank((GAP + columns * across, math.ceil(len(chosen) / columns) * down))
-    surface = style.surface_of(frame)
+    surface, pictures = style.surface_of(frame), {}
     for index, (agent, note, visits) in enumerate(chosen):
         left, top = GAP + index % columns * across, LABEL_HEIGHT + index // columns * down
-        frame[top : top + height, left : left + width] = visits.heatmap(size, most=most)
+        pictures[top, left] = visits.heatmap(size, most=most, light=light)
         x, room = left + 15, width - 30
         style.write(surface, note, 12, style.MUTED, room=room, bottomleft=(x, top - 5))
         lines = textwrap.wrap(agent, 58, max_lines=2, placeholder="…")
         points = 17 if len(agent) <= 40 else 13
         for row, line in enumerate(reversed(lines)):
             style.write(surface, line, points, bold=True, room=room, bottomleft=(x, top - 22 - 17 * row))
+    frame = style.lightened(frame) if light else frame
+    for (top, left), picture in pictures.items():
+        frame[top : top + height, left : left + width] = picture
     return frame
 
 

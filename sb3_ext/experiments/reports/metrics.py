@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from gym_hardexplore.checks import check_choice, check_number, check_positive
+from sb3_ext.experiments.reports.bsuite import bsuite_log, bsuite_score, experiment_of
 from sb3_ext.experiments.runs import folder as files
 from sb3_ext.experiments.runs.arguments import flatten
 from sb3_ext.experiments.runs.spec import RunSpec, states_needed
@@ -24,7 +25,20 @@ CURVES = {
     "unique_states": "Unique states seen",
     "return": f"Return (mean of the last {RETURN_WINDOW} episodes)",
     "regret": "Cumulative regret",
+    "greedy_return": "Greedy return",
 }
+LOGGED = "log:"
+
+
+def check_curve(name: Any) -> str:
+    """One of ``CURVES``, or a logged value: ``train/loss``, or ``log:loss`` if it has no slash."""
+    is_logged = isinstance(name, str) and ("/" in name or name.startswith(LOGGED))
+    return name if is_logged else check_choice("curve", name, CURVES)
+
+
+def curve_stem(name: str) -> str:
+    """What a curve's files are called."""
+    return name if name in CURVES else f"log-{files.slug(name.removeprefix(LOGGED))}"
 
 
 class RunData:
@@ -46,11 +60,19 @@ class RunData:
     def first_seen(self) -> np.ndarray:
         return self._table(files.STATES, "unique_states")["step"].to_numpy()
 
-    def _table(self, name: str, count: str | None = None) -> pd.DataFrame:
+    @cached_property
+    def evaluations(self) -> pd.DataFrame:
+        return self._table(files.EVALUATIONS)
+
+    @cached_property
+    def progress(self) -> pd.DataFrame:
+        return self._table(files.PROGRESS, dtype=None)
+
+    def _table(self, name: str, count: str | None = None, dtype: Any = float) -> pd.DataFrame:
         """A CSV file, which must have as many rows as the summary's ``count``."""
         path = files.newest_log(self.folder / name)
         try:
-            table = pd.read_csv(path, dtype=float)
+            table = pd.read_csv(path, dtype=dtype, low_memory=False)
         except ValueError as error:
             raise ValueError(f"{path} is damaged: {error}") from None
         if count and len(table) < self.summary[count]:
@@ -64,11 +86,16 @@ class RunData:
             grid = ends[np.minimum(grid, len(ends) - 1).astype(int)]
         if name == "unique_states":
             return np.searchsorted(self.first_seen, grid, side="right").astype(float)
+        if name == "greedy_return":
+            return np.interp(grid, self.evaluations["step"], self.evaluations["greedy_return"])
         if name == "return":
             steps, values = self.episodes["step"], self.episodes["return"].rolling(RETURN_WINDOW, 1).mean()
-        elif "regret" in self.summary:
+        elif name == "regret" and name in self.summary:
             table = self._table(files.REGRET)
             steps, values = table["step"], table["regret"]
+        elif name not in CURVES and (column := name.removeprefix(LOGGED)) in self.progress:
+            steps = self.progress["time/total_timesteps"]
+            values = pd.to_numeric(self.progress[column], errors="coerce").ffill()
         else:
             return np.full(len(grid), np.nan)
         return np.concatenate([[np.nan], values])[np.searchsorted(steps, grid, side="right")]
@@ -97,6 +124,7 @@ class Kind(NamedTuple):
     argument: Argument | None = None
     read: Callable[[RunData, str], Any] | None = None
     is_greedy: bool = False
+    check: Callable[[RunSpec], Any] | None = None  # refuses a run that could not have it
 
 
 def _steps_to_states(run: RunData, target: str) -> int | None:
@@ -111,6 +139,23 @@ def _first(values: Iterable[float]) -> int | None:
     return next(map(int, values), None)
 
 
+def check_evaluated(spec: RunSpec) -> None:
+    if not spec.eval_every:
+        raise ValueError('a greedy curve, or the area under it, needs eval_every, as in eval_every = "10%"')
+
+
+def _bsuite_score(run: RunData, _: str) -> float:
+    return bsuite_score(bsuite_log(run.config["run"], run.episodes))
+
+
+def _greedy_area(run: RunData, _: str) -> float:
+    """The mean height of the greedy curve. After an early stop it stays level to the budget's end."""
+    steps, values = run.evaluations["step"].to_numpy(), run.evaluations["greedy_return"].to_numpy()
+    end = max(run.config["run"]["budget"]["steps"] or 0, steps[-1])
+    area = np.diff(steps) @ (values[1:] + values[:-1]) / 2 + (end - steps[-1]) * values[-1]
+    return float(area / end)
+
+
 METRICS = {
     "steps": Kind(False),
     "episodes": Kind(False),
@@ -118,6 +163,8 @@ METRICS = {
     "unique_states": Kind(True),
     "greedy_return": Kind(True, is_greedy=True),
     "greedy_success_rate": Kind(True, is_greedy=True),
+    "greedy_area": Kind(True, read=_greedy_area, is_greedy=True, check=check_evaluated),
+    "bsuite_score": Kind(True, read=_bsuite_score, check=lambda spec: experiment_of(spec.env_id, {})),
     "first_positive_step": Kind(False),
     "time_to_learn": Kind(False),
     "regret": Kind(False),
@@ -159,6 +206,8 @@ class Metric:
 
     def check(self, spec: RunSpec, n_states: int | None) -> None:
         """Refuse an argument that means nothing for this run."""
+        if self.kind.check:
+            self.kind.check(spec)
         if self.kind.argument is STATES:
             states_needed(str(self.argument), n_states)
         if self.kind.argument is STEP and spec.budget.spent(int(str(self.argument)) - 1, 0):
@@ -181,6 +230,33 @@ class Metric:
         read = self.kind.read
         value = read(run, str(self.argument)) if read else run.summary.get(self.name, NOT_APPLICABLE)
         return UNSOLVED if value is None else value
+
+
+@dataclass(frozen=True)
+class Score:
+    """A task's normalisation: ``low`` scores 0 and ``high`` scores 1. Nothing is clipped."""
+
+    metric: Metric
+    low: float
+    high: float
+
+    def __post_init__(self) -> None:
+        rise = check_number("high", self.high) - check_number("low", self.low)
+        if not rise or (rise > 0) != self.metric.kind.more_is_better:
+            better, side = ("more", "above") if self.metric.kind.more_is_better else ("less", "below")
+            raise ValueError(
+                f"{better} is better for {self.metric}, so high (a score of 1) must be {side} low"
+            )
+
+    def of(self, value: float | str, task: str) -> float:
+        """A run that failed, or in which the event never happened, scores 0."""
+        if value == NOT_APPLICABLE:
+            raise ValueError(f"cannot score {task} by {self.metric}, which it does not report")
+        return 0.0 if isinstance(value, str) else (value - self.low) / (self.high - self.low)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, for ``sweep.json``."""
+        return {**vars(self), "metric": str(self.metric)}
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
 
+from sb3_ext.experiments.reports.figures import line_style, plain_axes, save_all, seeds_note, titled_figure
 from sb3_ext.experiments.reports.intervals import estimate
+from sb3_ext.experiments.reports.look import Look
 from sb3_ext.experiments.reports.metrics import NOT_APPLICABLE, Scaling
-from sb3_ext.experiments.reports.plots import line_style, plain_axes, save_both, seeds_note, titled_figure
 from sb3_ext.experiments.reports.tables import show, write_table
 
 _MARKERS = "osD^vP"
@@ -64,7 +65,7 @@ def fit_power_law(medians: Mapping[float, float]) -> Fit | None:
 class ScalingPlot:
     """Every agent's metric against the environments' size."""
 
-    title: str
+    look: Look
     scaling: Scaling
     band: str
     series: Series
@@ -103,7 +104,7 @@ class ScalingPlot:
             for p in points
         )
         write_table(path, [*columns, "band", "exponent", "exponent_standard_error"], rows)
-        return [*save_both(self.figure(), out / "scaling"), path]
+        return [*save_all(self.figure(), out / "scaling"), path]
 
     def figure(self) -> Figure:
         """Medians and fitted lines, under a strip that counts the runs without a value."""
@@ -117,7 +118,7 @@ class ScalingPlot:
             legend.append((f"exponent {self.scaling.reference:g}, to compare", Line2D([], [], **_REFERENCE)))
         lacking = [a for a, row in self.points.items() if any(len(p.values) < p.runs for p in row)]
         strip_height = 0.2 * len(lacking)
-        figure = titled_figure(self.title, 7.0, 4.2 + strip_height, legend)
+        figure = titled_figure(self.look, 7.0, 4.2 + strip_height, legend)
         heights = [strip_height, 3.5] if lacking else [1]
         panels = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
         self._draw_medians(panels[-1], sorted({point.size for point in points}))
@@ -125,7 +126,8 @@ class ScalingPlot:
             panels[-1].plot(*reference, scaley=False, **_REFERENCE)
         if lacking:
             self._draw_strip(panels[0], lacking)
-        panels[0].set_title(seeds_note([point.runs for point in points], self.band), fontsize=10)
+        if self.look.captions:
+            panels[0].set_title(seeds_note([point.runs for point in points], self.band), fontsize="medium")
         return figure
 
     def _point(self, size: float, values: Sequence[float | str]) -> Point:
@@ -181,9 +183,9 @@ class ScalingPlot:
                 row, style = lacking.index(agent), _style(index, None)
                 axes.plot(point.size, row, markerfacecolor="none", **style)
                 text = f"{point.runs - len(point.values)}/{point.runs}"
-                axes.annotate(text, (point.size, row), (6, -3), textcoords="offset points", fontsize=8)
+                axes.annotate(text, (point.size, row), (6, -3), textcoords="offset points", fontsize="small")
         axes.set(ylim=(len(lacking) - 0.4, -0.6), yticks=[], facecolor="0.96")
-        axes.set_ylabel(",\n".join(words), rotation=0, ha="right", va="center", fontsize=9)
+        axes.set_ylabel(",\n".join(words), rotation=0, ha="right", va="center", fontsize="small")
         axes.tick_params(bottom=False)
         axes.spines[:].set_visible(False)
 

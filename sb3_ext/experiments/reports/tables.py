@@ -31,12 +31,12 @@ class Result:
     setting: str = ""
 
 
-def write_table(path: Path, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """Write a CSV file of derived numbers, to seven figures. One that is not finite is an empty cell."""
+def write_table(path: Path, columns: Sequence[str], rows: Iterable[Sequence[Any]], figures: int = 7) -> None:
+    """Write a CSV file of derived numbers. One that is not finite is an empty cell."""
 
     def cell(value: Any) -> Any:
         if isinstance(value, float):
-            return f"{value:.7g}" if math.isfinite(value) else None
+            return f"{value:.{figures}g}" if math.isfinite(value) else None
         return _as_text(value) if isinstance(value, str) else value
 
     write_csv(path, columns, ([cell(value) for value in row] for row in rows))
@@ -123,7 +123,7 @@ def markdown(title: str, summary: Table, notes: Sequence[str], sections: dict[st
         "Median (lowest to highest) over seeds. A run without a value ranks worst, and "
         '"k of n" counts the runs that have one.',
         _markdown_table(summary),
-        *notes,
+        *map(_escape, notes),
     ]
     for heading, table in sections.items():
         parts += [f"## {heading}", _markdown_table(table)] if table else []

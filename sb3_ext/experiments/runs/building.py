@@ -19,7 +19,9 @@ from sb3_ext.experiments.runs.environments import count_states, env_argument_nam
 from sb3_ext.experiments.runs.spec import RunSpec, states_needed
 from sb3_ext.experiments.runs.user_code import source_digests
 
-_LIBRARIES = ("gym-hardexplore", "gymnasium", "stable-baselines3", "torch", "numpy", "numba")
+PACKAGE = "gym-hardexplore"
+_LIBRARIES = (PACKAGE, "gymnasium", "stable-baselines3", "torch", "numpy", "numba")
+_SUITES = ("minigrid", "minatar", "ale_py")
 
 
 def resolve(spec: RunSpec) -> RunSpec:
@@ -47,6 +49,8 @@ def build_model(spec: RunSpec, env: gym.Env, envs: Any) -> Any:
 
 def make_config(spec: RunSpec, env: gym.Env, model: Any) -> dict[str, Any]:
     """The contents of ``config.json``, as they will read back."""
+    suite = type(env.unwrapped).__module__.partition(".")[0]
+    libraries = [*_LIBRARIES, *[suite] * (suite in _SUITES)]
     config = {
         "run": spec.to_dict(),
         "preset": agent_preset(spec.agent, spec.env_id),
@@ -54,7 +58,7 @@ def make_config(spec: RunSpec, env: gym.Env, model: Any) -> dict[str, Any]:
         "modules": source_digests(spec),
         "device": str(getattr(model, "device", "cpu")),
         "n_states": count_states(env),
-        "versions": {"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
+        "versions": {"python": platform.python_version(), **{name: version(name) for name in libraries}},
     }
     try:
         return json.loads(json.dumps(config))

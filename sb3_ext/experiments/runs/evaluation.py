@@ -1,5 +1,7 @@
 """The greedy policy's performance on fresh episodes."""
 
+import copy
+import random
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -9,6 +11,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch
 
 from gym_hardexplore.checks import check_integer
 from sb3_ext.experiments.runs import checkpoints
@@ -64,6 +67,20 @@ def evaluate(
     if any(success is not None for success in successes):
         result["greedy_success_rate"] = fmean(bool(success) for success in successes)
     return result
+
+
+def evaluate_aside(model: Any, spec: RunSpec, should_stop: Callable[[], bool] | None) -> dict[str, Any]:
+    """``evaluate`` during training, which must not notice: an environment or ``predict`` may draw numbers."""
+    twin, states = copy.copy(model), (random.getstate(), np.random.get_state())
+    for name, value in vars(model).items():
+        if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
+            setattr(twin, name, copy.deepcopy(value))
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+            return evaluate(twin, spec, spec.curve_episodes, should_stop)
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
 
 
 def fresh_seed(run_seed: int, episode: int = 0) -> int:

@@ -24,9 +24,12 @@ PROGRESS = "progress.csv"
 EPISODES = "episodes.csv"
 STATES = "states.csv"
 REGRET = "regret.csv"
+EVALUATIONS = "evaluations.csv"
+EVALUATION_COLUMNS = ("step", "greedy_return", "episodes")
 ERROR = "error.txt"
 MANIFEST = "sweep.json"
-RUN_FILES = (CONFIG, SUMMARY, MODEL, PICTURE, HEATMAP, VISITS, PROGRESS, EPISODES, STATES, REGRET, ERROR)
+LOGS = (PROGRESS, EPISODES, STATES, REGRET, EVALUATIONS)
+RUN_FILES = (CONFIG, SUMMARY, MODEL, PICTURE, HEATMAP, VISITS, *LOGS, ERROR)
 _LOCK = ".lock"
 # These names are common, so a user's own file is told apart by its keys.
 _KEYS = {CONFIG: {"run"}, SUMMARY: {"steps"}, MANIFEST: {"runs"}}

@@ -8,6 +8,7 @@ import gymnasium as gym
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import KVWriter
 
+from gym_hardexplore.envs.deep_sea import is_logged_by_bsuite
 from sb3_ext.callbacks import UniqueStateVisitCallback
 from sb3_ext.experiments.runs import folder as files
 from sb3_ext.experiments.runs.environments import learning_clock
@@ -30,6 +31,7 @@ class Records(BaseCallback, KVWriter):
         self.episodes: list[tuple[int, int, float, int]] = []  # step, length, return, unique states
         self.regret = array("d")  # cumulative, for each step
         self.progress: list[dict[str, Any]] = []
+        self.evaluations: list[tuple[int, float, int]] = []  # step, greedy return, episodes
         self.seconds = 0.0
         self.resumes = 0
         self._steps_between_rows = _STEPS_BETWEEN_ROWS
@@ -40,6 +42,12 @@ class Records(BaseCallback, KVWriter):
     def time_to_learn(self) -> int | None:
         """The episode at which DeepSea was learnt, if it has been."""
         return self._clock.time_to_learn if self._clock else None
+
+    def is_learnt(self, by_bsuite: bool) -> bool:
+        """Whether it has been. bsuite looks only at the episodes that it logs."""
+        if by_bsuite:
+            return self._clock.is_met and is_logged_by_bsuite(len(self.episodes))
+        return self.time_to_learn is not None
 
     def _on_step(self) -> bool:
         for info, done in zip(self.locals["infos"], self.locals["dones"], strict=True):
@@ -70,7 +78,7 @@ class Records(BaseCallback, KVWriter):
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data only, so that a checkpoint does not depend on this class."""
-        names = ("episodes", "regret", "progress", "seconds", "resumes")
+        names = ("episodes", "regret", "progress", "evaluations", "seconds", "resumes")
         state = {name: getattr(self, name) for name in names}
         return {**state, "visits": self.visits.state_dict(), "bad_episodes": self._bad_episodes}
 
@@ -78,6 +86,7 @@ class Records(BaseCallback, KVWriter):
         """Carry on from a checkpoint."""
         self.episodes, self.regret, self.progress = state["episodes"], state["regret"], state["progress"]
         self.seconds, self.resumes = state["seconds"], state["resumes"]
+        self.evaluations = state.get("evaluations", [])
         self.visits.load_state_dict(state["visits"])
         self._bad_episodes = state["bad_episodes"]
         if self._clock:
@@ -89,16 +98,24 @@ class Records(BaseCallback, KVWriter):
         columns = [_STEP_COLUMN, *sorted({name for row in self.progress for name in row} - {_STEP_COLUMN})]
         progress = [[row.get(name) for name in columns] for row in self.progress]
         files.write_log(folder / files.PROGRESS, columns, progress)
-        files.write_log(
-            folder / files.EPISODES,
-            ("episode", "step", "length", "return", "unique_states"),
-            [(number, *row) for number, row in enumerate(self.episodes, start=1)],
-        )
+        columns = ["episode", "step", "length", "return", "unique_states"]
+        episodes = [[number, *row] for number, row in enumerate(self.episodes, start=1)]
+        if self._clock:
+            columns.append("bad")
+            episodes = [[*row, int(bad)] for row, bad in zip(episodes, self._bad_episodes, strict=True)]
+        files.write_log(folder / files.EPISODES, columns, episodes)
+        if self.evaluations:
+            self.write_evaluations(folder)
         files.write_log(folder / files.STATES, ("step", "unique_states"), self.visits.history)
         if self.visits.visit_map is not None:
             files.write_json(folder / files.VISITS, self.visits.visit_map.to_dict())
         if self.regret:
             files.write_log(folder / files.REGRET, ("step", "regret"), list(enumerate(self.regret, start=1)))
+
+    def write_evaluations(self, folder: Path, *last: tuple[int, float, int]) -> None:
+        """``last`` is the final evaluation, which replaces any of the same step."""
+        rows = {row[0]: row for row in (*self.evaluations, *last)}
+        files.write_log(folder / files.EVALUATIONS, files.EVALUATION_COLUMNS, [*rows.values()])
 
     def summary(self) -> dict[str, Any]:
         """The part of ``summary.json`` that comes from training."""

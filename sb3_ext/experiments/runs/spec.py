@@ -15,6 +15,7 @@ MAX_ENVS = 1_024
 MAX_FRAME_STACK = 64
 DEFAULT_STEPS = 100_000
 DEFAULT_EVAL_EPISODES = 20
+DEFAULT_CURVE_EPISODES = 5
 DEFAULT_CHECKPOINT_SECONDS = 60.0
 
 
@@ -44,17 +45,18 @@ class Budget:
 class Stop:
     """When to end early.
 
-    :param learnt: At DeepSea's time to learn.
+    :param learnt: At DeepSea's time to learn or, given ``"bsuite"``, once bsuite's log would show it.
     :param states: On seeing this many states: ``335``, ``"95%"`` or ``"all"``.
     :param return_above: After the first training episode with a higher return than this.
     """
 
-    learnt: bool = False
+    learnt: bool | str = False
     states: int | str | None = None
     return_above: float | None = None
 
     def __post_init__(self) -> None:
-        check_flag("learnt", self.learnt)
+        if self.learnt != "bsuite":
+            check_flag("learnt", self.learnt)
         if self.states is not None:
             states_needed(self.states, 1)
         if self.return_above is not None:
@@ -69,6 +71,7 @@ class RunSpec:
     :param n_envs: Copies of the environment that train in step. None is the agent's own number.
     :param wrappers: Innermost first, each as ``{"class": "module:Class", "args": {...}}``.
     :param frame_stack: How many observations the agent sees at once.
+    :param eval_every: Steps between greedy evaluations during training, each of ``curve_episodes``.
     """
 
     agent: str
@@ -83,12 +86,21 @@ class RunSpec:
     n_envs: int | None = None
     wrappers: list[dict[str, Any]] = field(default_factory=list)
     frame_stack: int = 1
+    eval_every: int | None = None
+    curve_episodes: int = DEFAULT_CURVE_EPISODES
 
     def __post_init__(self) -> None:
         check_integer("seed", self.seed, 0, MAX_SEED)
         check_integer("eval_episodes", self.eval_episodes, 0, MAX_EVAL_EPISODES)
         check_integer("n_envs", 1 if self.n_envs is None else self.n_envs, 1, MAX_ENVS)
         check_integer("frame_stack", self.frame_stack, 1, MAX_FRAME_STACK)
+        check_integer("curve_episodes", self.curve_episodes, 1, MAX_EVAL_EPISODES)
+        if self.eval_every is not None:
+            check_integer("eval_every", self.eval_every, 1, MAX_STEPS)
+            if not self.eval_episodes:
+                raise ValueError("eval_every needs eval_episodes of at least 1, for the curve's last point")
+        elif self.curve_episodes != DEFAULT_CURVE_EPISODES:
+            raise ValueError("curve_episodes needs eval_every")
         for wrapper in self.wrappers:
             if ":" not in wrapper["class"]:
                 example = "gymnasium.wrappers:TimeLimit"
@@ -103,6 +115,8 @@ class RunSpec:
         """Plain data. A run's folder is named by a hash of it, so an unused field is left out."""
         unused: dict[str, Any] = {"full_budget": None, "n_envs": None, "wrappers": [], "frame_stack": 1}
         data = {name: value for name, value in asdict(self).items() if (name, value) not in unused.items()}
+        if self.eval_every is None:
+            del data["eval_every"], data["curve_episodes"]
         if self.stop.return_above is None:
             del data["stop"]["return_above"]
         return data
@@ -114,14 +128,31 @@ class RunSpec:
         return cls(**{**data, **budgets, "stop": Stop(**data["stop"])})
 
 
+def steps_between(every: Any, budget: Budget) -> Any:
+    """The number of steps that ``5000`` or ``"10%"`` of the budget stands for."""
+    if not isinstance(every, str):
+        return every
+    if every.replace("_", "").isdecimal():
+        return int(every)
+    if not (share := _share(every)):
+        raise ValueError(f'eval_every must be a number of steps, or a share such as "10%", got {every!r}')
+    if budget.steps is None:
+        raise ValueError(f"eval_every = {every!r} needs a budget in steps; give a number of steps instead")
+    return math.ceil(share * budget.steps)
+
+
 def states_needed(target: int | str, n_states: int | None) -> int:
     """The number of states that ``335``, ``"95%"`` or ``"all"`` stands for."""
     text = "100%" if target == "all" else str(target)
     if re.fullmatch(r"[1-9][0-9]*", text):
         return int(text)
-    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?%", text)
-    if not match or not 0 < Fraction(match[1]) <= 100:
+    if not (share := _share(text)):
         raise ValueError(f'states must be a count above 0, a share such as "95%", or "all", got {target!r}')
     if n_states is None:
         raise ValueError(f"{target!r} of the states needs an environment with n_states; give a count instead")
-    return math.ceil(Fraction(match[1]) * n_states / 100)
+    return math.ceil(share * n_states)
+
+
+def _share(text: str) -> Fraction | None:
+    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?%", text)
+    return Fraction(match[1]) / 100 if match and 0 < Fraction(match[1]) <= 100 else None

@@ -18,7 +18,7 @@ from sb3_ext.experiments.runs import folder as files
 from sb3_ext.experiments.runs.agents import agent_class, first_release_switches
 from sb3_ext.experiments.runs.building import build_model, make_config, resolve
 from sb3_ext.experiments.runs.environments import count_states, episode_limit, training_envs
-from sb3_ext.experiments.runs.evaluation import evaluate
+from sb3_ext.experiments.runs.evaluation import evaluate, evaluate_aside
 from sb3_ext.experiments.runs.records import Records
 from sb3_ext.experiments.runs.spec import (
     DEFAULT_CHECKPOINT_SECONDS,
@@ -192,6 +192,10 @@ class _Session(BaseCallback):
                 checkpoints.save(self.folder, model, self.records.state_dict())
                 return None
             summary |= greedy
+            if self.spec.eval_every:
+                self.records.write_evaluations(
+                    self.folder, (summary["steps"], greedy["greedy_return"], episodes)
+                )
         if options.on_finished is not None:
             options.on_finished(self.folder, summary)
         files.write_json(self.folder / files.SUMMARY, summary)
@@ -218,7 +222,7 @@ class _Session(BaseCallback):
         return min(limits, default=DEFAULT_STEPS)
 
     def _reason_to_end(self) -> str | None:
-        if self.spec.stop.learnt and self.records.time_to_learn is not None:
+        if self.spec.stop.learnt and self.records.is_learnt(self.spec.stop.learnt == "bsuite"):
             return "learnt"
         if self._states_needed is not None and self.records.visits.unique_states >= self._states_needed:
             return "states"
@@ -236,7 +240,28 @@ class _Session(BaseCallback):
             self._next_poll = now + _POLL_SECONDS
             self._report()
             self._paused = self.options.should_pause is not None and self.options.should_pause()
-        return not self._paused and (self._reason_to_end() is None or self._ends_rollout())
+        is_over = self._reason_to_end() is not None
+        if self.spec.eval_every and not is_over:
+            self._evaluate_if_due()
+        return not self._paused and (not is_over or self._ends_rollout())
+
+    def _on_training_start(self) -> None:
+        if self.spec.eval_every:
+            self._evaluate_if_due()
+
+    def _evaluate_if_due(self) -> None:
+        evaluations, steps, every = (
+            self.records.evaluations,
+            self.model.num_timesteps,
+            self.spec.eval_every or 1,
+        )
+        if self._paused or (evaluations and evaluations[-1][0] // every == steps // every):
+            return
+        started = time.monotonic()
+        if greedy := evaluate_aside(self.model, self.spec, self.options.should_pause):
+            evaluations.append((steps, greedy["greedy_return"], greedy["greedy_episodes"]))
+        self._paused = not greedy
+        self._timed_until += time.monotonic() - started  # ``seconds`` is the time of training alone
 
     def _ends_rollout(self) -> bool:
         """Stopping PPO or A2C at such a step would lose an update."""

@@ -23,8 +23,12 @@ def only(experiment: Experiment, labels: Sequence[str]) -> Experiment:
     named = {check_choice("label", label, environments | agents) for label in labels}
     kept_environments, kept_agents = (named & set(known) or set(known) for known in (environments, agents))
 
+    def is_kept(run: Run) -> bool:
+        decides_for_all = run.setting and experiment.shares_tuning
+        return run.agent in kept_agents and bool(decides_for_all or run.environment in kept_environments)
+
     def kept(runs: list[Run]) -> Iterable[Run]:
-        chosen = (run for run in runs if run.environment in kept_environments and run.agent in kept_agents)
+        chosen = filter(is_kept, runs)
         # A named point of a grid counts as its first, so that the quick form keeps it.
         return (replace(run, point=0) if run.agent in named else run for run in chosen)
 
@@ -64,12 +68,14 @@ def quick(experiment: Experiment) -> Experiment:
     def shrunk(runs: list[Run]) -> Iterable[Run]:
         runs = [run for run in runs if run.point == 0]
         # A scaling plot needs two sizes, and tuning needs two settings.
-        runs = _first(runs, 2 if experiment.scaling else 1, lambda r: r.spec.env_id, lambda r: r.environment)
+        chosen = [run for run in runs if run.environment in experiment.quick_environments]
+        count = 2 if experiment.scaling else 1
+        runs = chosen or _first(runs, count, lambda r: r.spec.env_id, lambda r: r.environment)
         runs = _first(runs, 2, lambda r: (r.environment, r.agent), lambda r: r.setting)
         return (_quick_run(run, experiment.quick_args.get(run.agent, {})) for run in runs)
 
     small = _measuring_by(_mapped(_first_seeds(experiment, 1), shrunk), QUICK_STEPS)
-    return _noting(replace(small, name=f"{experiment.name}-quick"), "quick form, not a result")
+    return _noting(replace(small, name=f"{experiment.name}-quick", stored=None), "quick form, not a result")
 
 
 def _quick_run(run: Run, overrides: dict[str, Any]) -> Run:
@@ -78,6 +84,8 @@ def _quick_run(run: Run, overrides: dict[str, Any]) -> Run:
         arguments["learning_starts"] = QUICK_WARM_UP
     items = overridden(flatten(arguments), flatten(overrides))
     budget, seed = Budget(steps=QUICK_STEPS), 1 if run.setting else 0
+    if spec.eval_every:
+        spec = replace(spec, eval_every=QUICK_STEPS, curve_episodes=1)
     return replace(run, spec=replace(spec, seed=seed, agent_args=nest(items), budget=budget, eval_episodes=1))
 
 
@@ -115,12 +123,15 @@ def _measuring_by(experiment: Experiment, steps: int | None) -> Experiment:
         experiment,
         metrics=list(dict.fromkeys(map(moved, experiment.metrics))),
         tuning_metrics=list(dict.fromkeys(map(moved, experiment.tuning_metrics))),
+        scores={task: replace(own, metric=moved(own.metric)) for task, own in experiment.scores.items()},
         scaling=scaling and replace(scaling, metric=moved(scaling.metric)),
     )
 
 
 def _noting(experiment: Experiment, note: str) -> Experiment:
-    return replace(experiment, title=f"{experiment.title} ({note})")
+    look = experiment.look
+    look = replace(look, title=f"{look.title} ({note})") if look.title else look
+    return replace(experiment, title=f"{experiment.title} ({note})", look=look)
 
 
 def _least(*limits: int | None) -> int | None:

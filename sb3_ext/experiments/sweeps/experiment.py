@@ -1,35 +1,37 @@
 """Experiment files: TOML that names environments, agents, seeds, a budget and metrics."""
 
-import itertools
-import math
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gym_hardexplore.checks import check_choice, check_integer
+from gym_hardexplore.checks import argument_names, check_choice, check_flag, check_integer
 from gym_hardexplore.envs.maze_layout import read_layout
 from sb3_ext.experiments.reports.intervals import BANDS, DEFAULT_BAND
-from sb3_ext.experiments.reports.metrics import CURVES, Metric, Scaling
-from sb3_ext.experiments.runs.arguments import describe, flatten, labelled, nest, overridden
-from sb3_ext.experiments.runs.spec import DEFAULT_EVAL_EPISODES, MAX_SEED, Budget, RunSpec, Stop
+from sb3_ext.experiments.reports.look import Look
+from sb3_ext.experiments.reports.metrics import Metric, Scaling, Score, check_curve, curve_stem
+from sb3_ext.experiments.runs.arguments import flatten, labelled, nest, overridden
+from sb3_ext.experiments.runs.spec import MAX_SEED, Budget, RunSpec, Stop, steps_between
+from sb3_ext.experiments.sweeps.grids import Items, Search, count_points, has_ranges, points
 from sb3_ext.experiments.sweeps.toml_tables import check_distinct, get, get_tables, naming, read_toml
 
 FORMAT = 1
 MAX_RUNS = 10_000
-MAX_ENVIRONMENTS = 60
+MAX_ENVIRONMENTS = 100
 MAX_LABEL_LENGTH = 200
 SHIPPED = Path(__file__).parents[1] / "shipped"
 
+_EVALUATION_KEYS = ("eval_episodes", "eval_every", "curve_episodes")
 _KEYS = (
-    *("format", "title", "seeds", "budget", "stop", "eval_episodes"),
-    *("metrics", "curves", "band", "scaling", "tuning", "n_envs"),
+    *("format", "title", "seeds", "budget", "stop", *_EVALUATION_KEYS),
+    *("metrics", "curves", "band", "scaling", "tuning", "n_envs", "score", "figures", "stored"),
 )
-_ENVIRONMENT_KEYS = ("id", "label", "args", "grid", "layout", "budget", "stop", "wrappers", "frame_stack")
-_AGENT_KEYS = ("name", "label", "args", "grid", "tune", "seeds", "quick", "n_envs")
-
-_Items = list[tuple[str, Any]]
+_ENVIRONMENT_KEYS = (
+    *("id", "label", "args", "grid", "layout", "budget", "stop", "wrappers", "frame_stack"),
+    *("score", "quick", *_EVALUATION_KEYS),
+)
+AGENT_KEYS = ("name", "label", "args", "grid", "tune", "seeds", "quick", "n_envs")
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,11 @@ class Experiment:
     """An experiment file, with its grids and seeds multiplied out.
 
     :param trials: The tuning runs. Any of ``runs`` with the same environment and agent waits for them.
+    :param shares_tuning: Whether an agent has one winner for all environments, which then all wait.
     :param quick_args: By agent, the arguments that differ in the quick form.
+    :param quick_environments: Those that the quick form keeps, if the file chose any.
+    :param scores: Each environment's normalisation, or none at all.
+    :param stored: A file of finished runs, which stand in for those that have the same settings.
     """
 
     name: str
@@ -66,6 +72,20 @@ class Experiment:
     trials: list[Run] = field(default_factory=list)
     tuning_metrics: list[Metric] = field(default_factory=list)
     quick_args: dict[str, dict[str, Any]] = field(default_factory=dict)
+    shares_tuning: bool = False
+    quick_environments: list[str] = field(default_factory=list)
+    scores: dict[str, Score] = field(default_factory=dict)
+    look: Look = field(default_factory=Look)
+    stored: Path | None = None
+
+
+class _Task(NamedTuple):
+    """An environment at one point of its grid."""
+
+    label: str
+    fields: dict[str, Any]
+    score: Score | None
+    is_quick: bool
 
 
 class _Variant(NamedTuple):
@@ -76,6 +96,14 @@ class _Variant(NamedTuple):
     setting: str
     seeds: list[int]
     fields: dict[str, Any]
+
+
+class _Tuning(NamedTuple):
+    seeds: list[int]
+    metrics: list[Metric]
+    environments: list[str]
+    search: Search = Search()
+    is_shared: bool = False
 
 
 def shipped_experiments() -> dict[str, Path]:
@@ -91,73 +119,118 @@ def experiment_path(name: str | Path) -> Path:
     return path
 
 
-def load_experiment(name: str | Path) -> Experiment:
-    """Read a file or a shipped experiment. This imports nothing that the file names."""
+def load_experiment(name: str | Path, more_agents: Sequence[dict[str, Any]] = ()) -> Experiment:
+    """Read a file or a shipped experiment. This imports nothing that the file names.
+
+    :param more_agents: Tables as in ``[[agents]]``, which go before the file's own.
+    """
     path = experiment_path(name)
     with naming(str(path)):
-        return _parse(read_toml(path), path)
+        return _parse(read_toml(path), path, more_agents)
 
 
-def _parse(data: dict[str, Any], path: Path) -> Experiment:
+def _parse(data: dict[str, Any], path: Path, more_agents: Sequence[dict[str, Any]]) -> Experiment:
     if "format" in data and data["format"] != FORMAT:
         raise ValueError(f"format is {data['format']!r}, and this version reads only format = {FORMAT}")
     _check_keys(data, (*_KEYS, "environments", "agents"))
     if "format" not in data:
         raise ValueError(f"the file must start with: format = {FORMAT}")
     metrics = _metrics(data, ["unique_states", "greedy_return"])
-    tuning_seeds, tuning_metrics = _tuning(data, metrics)
+    curves = list(dict.fromkeys(map(check_curve, get(data, "curves", list, ["unique_states"]))))
+    check_distinct("the name of a curve's file", map(curve_stem, curves))
 
-    environments: list[tuple[str, dict[str, Any]]] = []
+    tasks: list[_Task] = []
     for table in get_tables(data, "environments"):
-        environments += _environments(table, data, path, len(environments))
-    check_distinct("environment label", (label for label, _ in environments))
+        tasks += _tasks(table, data, path, len(tasks))
+    check_distinct("environment label", (task.label for task in tasks))
+    scores = {task.label: task.score for task in tasks if task.score}
+    if scores and (unscored := [task.label for task in tasks if not task.score]):
+        raise ValueError(f"{unscored[0]!r} has no score; give every environment one, or none")
+    tuning = _tuning(data, metrics, [task.label for task in tasks])
 
     variants: list[_Variant] = []
     count = 0
     quick_args: dict[str, Any] = {}
-    for table in get_tables(data, "agents"):
+    agents = [*more_agents, *get_tables(data, "agents")]
+    for table in agents:
         with naming(f"agent {table.get('label', table.get('name', 'without a name'))!r}"):
-            _check_keys(table, _AGENT_KEYS)
+            _check_keys(table, AGENT_KEYS)
             # Counted first, so that a huge grid is never multiplied out.
-            count += len(environments) * _count_runs(table, data, tuning_seeds)
+            count += _count_runs(table, data, len(tasks), tuning)
             if count > MAX_RUNS:
                 raise ValueError(f"{count:,} runs are more than the limit of {MAX_RUNS:,}; split the file")
-            own = list(_variants(table, data, tuning_seeds))
+            own = list(_variants(table, data, tuning))
             variants += own
             quick = _arguments(flatten(get(table, "quick", dict, {})))
             quick_args |= {variant.label: quick for variant in own}
     check_distinct("agent label", (variant.label for variant in variants if not variant.setting))
-    if tuning_seeds and not any(variant.setting for variant in variants):
+    if tuning.seeds and not any(variant.setting for variant in variants):
         raise ValueError("tuning is given, but no agent has a tune table to say which values to try")
+    if data.get("tuning", {}).keys() & {"samples", "search_seed"} and not any(map(has_ranges, agents)):
+        raise ValueError('samples and search_seed need a range in tune, such as "loguniform(0.001, 1)"')
 
-    eval_episodes = data.get("eval_episodes", DEFAULT_EVAL_EPISODES)
     runs = [
-        Run(env_label, label, RunSpec(seed=seed, eval_episodes=eval_episodes, **env, **agent), point, setting)
-        for env_label, env in environments
+        Run(task.label, label, RunSpec(seed=seed, **task.fields, **agent), point, setting)
+        for task in tasks
         for label, point, setting, seeds, agent in variants
         for seed in seeds
+        if not setting or task.label in tuning.environments
     ]
     return Experiment(
         name=path.stem,
         title=get(data, "title", str, path.stem),
         metrics=metrics,
-        curves=[check_choice("curve", name, CURVES) for name in get(data, "curves", list, ["unique_states"])],
+        curves=curves,
         runs=[run for run in runs if not run.setting],
         band=check_choice("band", data.get("band", DEFAULT_BAND), BANDS),
-        scaling=_scaling(data, metrics, {label: env["env_args"] for label, env in environments}),
+        scaling=_scaling(data, metrics, {task.label: task.fields["env_args"] for task in tasks}),
         trials=[run for run in runs if run.setting],
-        tuning_metrics=tuning_metrics,
+        tuning_metrics=tuning.metrics,
         quick_args=quick_args,
+        shares_tuning=tuning.is_shared,
+        quick_environments=[task.label for task in tasks if task.is_quick],
+        scores=scores,
+        look=_look(data, [each.label for each in (*tasks, *variants)]),
+        stored=path.parent / get(data, "stored", str) if "stored" in data else None,
     )
 
 
-def _tuning(data: dict[str, Any], metrics: list[Metric]) -> tuple[list[int], list[Metric]]:
+def _tuning(data: dict[str, Any], metrics: list[Metric], labels: list[str]) -> _Tuning:
     if "tuning" not in data:
-        return [], []
+        return _Tuning([], [], labels)
     table = get(data, "tuning", dict)
     with naming("tuning"):
-        _check_keys(table, ("seeds", "metrics"))
-        return _seeds(table), _metrics(table, [str(metrics[0])])
+        _check_keys(table, ("seeds", "metrics", "shared", "environments", "samples", "search_seed"))
+        is_shared = check_flag("shared", table.get("shared", False))
+        if "environments" in table and not is_shared:
+            raise ValueError("environments needs shared = true, or the others would have no setting")
+        chosen = [
+            check_choice("environment", label, labels) for label in get(table, "environments", list, labels)
+        ]
+        search = Search(
+            check_integer("samples", table.get("samples", Search().samples), 1, MAX_RUNS),
+            check_integer("search_seed", table.get("search_seed", Search().seed), 0, MAX_SEED),
+        )
+        return _Tuning(_seeds(table), _metrics(table, [str(metrics[0])]), chosen, search, is_shared)
+
+
+def _look(data: dict[str, Any], labels: list[str]) -> Look:
+    table = get(data, "figures", dict, {})
+    with naming("figures"):
+        _check_keys(table, tuple(argument_names(Look)))
+        look = Look(**table)
+        for label in look.names:
+            check_choice("label", label, dict.fromkeys(labels))
+        check_distinct("name", look.names.values())
+        return look
+
+
+def _score(table: dict[str, Any]) -> Score:
+    with naming("score"):
+        _check_keys(table, ("metric", "low", "high"))
+        if "high" not in table:
+            raise ValueError("high is missing: the value that scores 1")
+        return Score(Metric.parse(table.get("metric", "greedy_return")), table.get("low", 0), table["high"])
 
 
 def _scaling(data: dict[str, Any], metrics: list[Metric], env_args: dict[str, Any]) -> Scaling | None:
@@ -172,13 +245,10 @@ def _scaling(data: dict[str, Any], metrics: list[Metric], env_args: dict[str, An
         return scaling
 
 
-def _environments(
-    table: dict[str, Any], top: dict[str, Any], path: Path, earlier: int
-) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The label and settings of each point in an environment's grid."""
+def _tasks(table: dict[str, Any], top: dict[str, Any], path: Path, earlier: int) -> Iterator[_Task]:
     with naming(f"environment {table.get('label', table.get('id', 'without an id'))!r}"):
         _check_keys(table, _ENVIRONMENT_KEYS)
-        if (count := earlier + _count_points(table, "grid")) > MAX_ENVIRONMENTS:
+        if (count := earlier + count_points(table, "grid")) > MAX_ENVIRONMENTS:
             raise ValueError(f"{count:,} environments are more than the limit of {MAX_ENVIRONMENTS}")
         env_id, arguments, drawn = get(table, "id", str), dict(get(table, "args", dict, {})), []
         if "layout" in table:
@@ -191,8 +261,14 @@ def _environments(
         fields = {"env_id": env_id, "budget": Budget(**budget), "stop": Stop(**stop)}
         fields["wrappers"] = list(map(_wrapper, get(table, "wrappers", list) if "wrappers" in table else ()))
         fields["frame_stack"] = table.get("frame_stack", 1)
-        for text, items in _points(table, "grid"):
-            yield labelled(_label(table, env_id), text), {**fields, "env_args": _arguments(fixed + items)}
+        fields |= {key: value for key, value in (top | table).items() if key in _EVALUATION_KEYS}
+        fields["eval_every"] = steps_between(fields.get("eval_every"), fields["budget"])
+        keys = get(top, "score", dict, {}) | get(table, "score", dict, {})
+        score = _score(keys) if "score" in top | table else None
+        is_quick = check_flag("quick", table.get("quick", False))
+        for point, (text, items) in enumerate(points(table, "grid")):
+            own = fields | {"env_args": _arguments(fixed + items)}
+            yield _Task(labelled(_label(table, env_id), text), own, score, is_quick and not point)
 
 
 def _wrapper(entry: Any) -> dict[str, Any]:
@@ -202,53 +278,33 @@ def _wrapper(entry: Any) -> dict[str, Any]:
         return {"class": get(table, "class", str), "args": _arguments(flatten(get(table, "args", dict, {})))}
 
 
-def _count_runs(table: dict[str, Any], top: dict[str, Any], tuning_seeds: list[int]) -> int:
-    trials = _count_points(table, "tune") * len(tuning_seeds) if "tune" in table else 0
-    return _count_points(table, "grid") * (len(get(top | table, "seeds", list)) + trials)
+def _count_runs(table: dict[str, Any], top: dict[str, Any], n_tasks: int, tuning: _Tuning) -> int:
+    settings = count_points(table, "tune", tuning.search) if "tune" in table else 0
+    trials = settings * len(tuning.seeds) * len(tuning.environments)
+    return count_points(table, "grid") * (n_tasks * len(get(top | table, "seeds", list)) + trials)
 
 
-def _variants(table: dict[str, Any], top: dict[str, Any], tuning_seeds: list[int]) -> Iterator[_Variant]:
+def _variants(table: dict[str, Any], top: dict[str, Any], tuning: _Tuning) -> Iterator[_Variant]:
     name, fixed, seeds = get(table, "name", str), flatten(get(table, "args", dict, {})), _seeds(top | table)
     agent, settings = {"agent": name, "n_envs": (top | table).get("n_envs")}, []
     if "tune" in table:
         if not get(table, "tune", dict):
             raise ValueError("tune is empty")
-        if not tuning_seeds:
+        if not tuning.seeds:
             raise ValueError("tune needs seeds of its own, at the top: tuning = { seeds = [0, 1, 2] }")
-        if shared := set(seeds) & set(tuning_seeds):
+        if shared := set(seeds) & set(tuning.seeds):
             raise ValueError(f"seed {min(shared)} is also a tuning seed, which would flatter the winner")
-        settings = _points(table, "tune")
+        settings = points(table, "tune", tuning.search)
         check_distinct("tuned setting", (setting for setting, _ in settings))
-    for point, (text, items) in enumerate(_points(table, "grid")):
+    for point, (text, items) in enumerate(points(table, "grid")):
         label = labelled(_label(table, name), text)
         yield _Variant(label, point, "", seeds, agent | {"agent_args": _arguments(fixed + items)})
         for setting, tuned in settings:
             fields = agent | {"agent_args": _arguments(overridden(fixed, tuned) + items)}
-            yield _Variant(label, point, setting, tuning_seeds, fields)
+            yield _Variant(label, point, setting, tuning.seeds, fields)
 
 
-def _axes(table: dict[str, Any], key: str) -> dict[str, list[Any]]:
-    axes = flatten(get(table, key, dict, {}))
-    check_distinct(f"{key} argument", (axis for axis, _ in axes))
-    return {axis: get({axis: values}, axis, list) for axis, values in axes}
-
-
-def _count_points(table: dict[str, Any], key: str) -> int:
-    return math.prod(map(len, _axes(table, key).values()))
-
-
-def _points(table: dict[str, Any], key: str) -> list[tuple[str, _Items]]:
-    """Every combination of a table of lists, as text and as arguments."""
-    axes, points = _axes(table, key), []
-    for values in itertools.product(*axes.values()):
-        point = dict(zip(axes, values, strict=True))
-        # An axis named "a,b" gives each of its values to both arguments.
-        tied = [(part.strip(), value) for axis, value in point.items() for part in axis.split(",")]
-        points.append((describe(point), tied))
-    return points
-
-
-def _arguments(items: _Items) -> dict[str, Any]:
+def _arguments(items: Items) -> dict[str, Any]:
     # TOML has no null.
     return nest((name, None if value in ("none", "None") else value) for name, value in items)
 
@@ -276,6 +332,6 @@ def _label(table: dict[str, Any], default: str) -> str:
 
 def _check_keys(table: dict[str, Any], valid: tuple[str, ...]) -> None:
     for key in table:
-        if key in _KEYS and key not in valid and valid in (_ENVIRONMENT_KEYS, _AGENT_KEYS):
+        if key in _KEYS and key not in valid and valid in (_ENVIRONMENT_KEYS, AGENT_KEYS):
             raise ValueError(f"{key} belongs at the top of the file, above every [table]")
         check_choice("key", key, valid)

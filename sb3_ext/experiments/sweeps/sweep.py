@@ -67,6 +67,7 @@ def run_sweep(planner: Planner, backend: Backend, on_outcome: Callable[[Outcome]
                 pending = [job for job in _in_order(plan) if job.folder not in tried]
                 tried.update(job.folder for job in pending)
                 _set_aside(pending)
+                _unpack(planner, plan)
                 planner.unwanted -= tried
                 for outcome in backend(pending, driver) if pending else ():
                     on_outcome(outcome)
@@ -90,14 +91,22 @@ def failure(job: Job, error: str, details: str = "") -> Outcome:
 def _in_order(plan: Plan) -> list[Job]:
     """Tuning first, then seed by seed, so that a sweep cut short has compared every agent."""
     jobs = [job for part in (plan.trials, plan.runs) for job in sorted(part, key=lambda job: job.spec.seed)]
-    return [job for job in jobs if job.state not in ("finished", "waiting")]
+    return [job for job in jobs if job.state not in ("finished", "stored", "waiting")]
 
 
 def _set_aside(jobs: Sequence[Job]) -> None:
     for job in jobs:
-        if job.state == "outdated":
+        if job.state in ("outdated", "stored") and job.folder.exists():
             names = (job.folder.with_name(f"{job.folder.name}-old-{n}") for n in itertools.count(1))
             job.folder.rename(next(name for name in names if not name.exists()))
+
+
+def _unpack(planner: Planner, plan: Plan) -> None:
+    if source := planner.experiment.stored:
+        jobs = [job for job in plan.jobs if job.state == "stored"]
+        _set_aside(jobs)
+        for job in jobs:
+            planner.stored[job.names].unpack(job.folder, source)
 
 
 def _write_manifest(experiment: Experiment, plan: Plan, out: Path) -> None:
@@ -106,6 +115,7 @@ def _write_manifest(experiment: Experiment, plan: Plan, out: Path) -> None:
         names = {"environment": job.environment, "agent": job.agent, "seed": job.spec.seed, "folder": folder}
         return names | ({"setting": job.setting} if job.setting else {})
 
+    tasks = {job.environment for job in plan.runs}
     manifest = {
         "title": experiment.title,
         "metrics": [str(metric) for metric in experiment.metrics],
@@ -114,6 +124,9 @@ def _write_manifest(experiment: Experiment, plan: Plan, out: Path) -> None:
         "scaling": experiment.scaling and experiment.scaling.to_dict(),
         "tuning_metrics": [str(metric) for metric in experiment.tuning_metrics],
         "env_args": {job.environment: job.spec.env_args for job in plan.runs},
+        "env_ids": {job.environment: job.spec.env_id for job in plan.runs},
+        "scores": {task: score.to_dict() for task, score in experiment.scores.items() if task in tasks},
+        "figures": vars(experiment.look),
         "trials": [entry(job) for job in plan.trials],
         "runs": [entry(job) for job in plan.runs],
     }

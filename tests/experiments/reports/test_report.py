@@ -3,6 +3,7 @@ import csv
 import numpy as np
 import pytest
 
+from sb3_ext.experiments.reports.look import Look
 from sb3_ext.experiments.reports.metrics import Metric, RunData
 from sb3_ext.experiments.reports.plots import Comparison
 from sb3_ext.experiments.reports.report import write_report
@@ -73,13 +74,14 @@ def test_a_run_without_a_value_ranks_worst(metric, values, text):
 def test_one_seed_has_no_band_and_three_have_a_median(tmp_path):
     runs = [make_run(tmp_path / str(count), first_seen=range(count)) for count in (1, 2, 4)]
     panels = {"one": {"a": runs[:1]}, "three": {"b": runs, "a": runs}}
-    comparison = Comparison("title", "unique_states", "se", panels, {})
-    one, three = comparison.figure(comparison.lines()).axes
+    comparison = Comparison(Look(), "unique_states", "se", panels, {}, ["a", "b"])
+    one, three = comparison.figure().axes
     assert (len(one.collections), len(three.collections)) == (0, 2)
     assert three.lines[0].get_ydata()[-1] == 2
     assert one.lines[0].get_color() == three.lines[1].get_color() != three.lines[0].get_color()
 
 
+@pytest.mark.drawing
 def test_awkward_labels_stay_text_and_no_run_is_dropped(tmp_path):
     make_run(tmp_path / "0")
     (tmp_path / "1").mkdir()
@@ -96,8 +98,10 @@ def test_awkward_labels_stay_text_and_no_run_is_dropped(tmp_path):
         "results.csv",
         "summary.csv",
         "results.md",
+        "results.tex",
         "return.png",
         "return.svg",
+        "return.pdf",
         "return.csv",
     ]
     rows = list(csv.DictReader((tmp_path / "results.csv").read_text().splitlines()))

@@ -5,6 +5,7 @@ import pytest
 from scipy.stats import bootstrap
 
 from sb3_ext.experiments.reports.intervals import BANDS, estimate
+from sb3_ext.experiments.reports.look import Look
 from sb3_ext.experiments.reports.metrics import Metric, Scaling
 from sb3_ext.experiments.reports.scaling import ScalingPlot, fit_power_law
 from sb3_ext.experiments.sweeps.tuning import best_setting
@@ -80,7 +81,7 @@ def test_a_power_law_is_recovered():
 
 
 def test_a_size_whose_median_is_zero_is_listed_as_left_out():
-    plot = ScalingPlot("title", Scaling("size", STATES), "se", {"a": {2: [4], 4: [16], 8: [0]}})
+    plot = ScalingPlot(Look(), Scaling("size", STATES), "se", {"a": {2: [4], 4: [16], 8: [0]}})
     assert plot.table()[1] == ["a", "2.00", "2; 4", "8"]
 
 
@@ -89,7 +90,7 @@ def test_unsolved_runs_are_counted_in_the_scaling_plot_and_its_table():
         "deep": {2: [4, 4, 4], 4: [15, 16, "unsolved"], 8: [64, "unsolved", "failed"]},
         "never": {2: ["unsolved"] * 3},
     }
-    plot = ScalingPlot("title", Scaling("size", TIME, 3), "ci", series)
+    plot = ScalingPlot(Look(), Scaling("size", TIME, 3), "ci", series)
     assert plot.table()[1:] == [["deep", "2.00", "2; 4", "8"], ["never", "no fit", "", "2"]]
     strip, _ = plot.figure().axes
     assert [text.get_text() for text in strip.texts] == ["1/3", "2/3", "3/3"]

@@ -5,50 +5,8 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
-import gymnasium as gym
-import pandas as pd
 import pytest
 
-from sb3_ext.experiments.reports import heatmaps
-from sb3_ext.experiments.runs import user_code
-
-MODULE = '''
-import gymnasium as gym
-import numpy as np
-from stable_baselines3 import DQN
-
-class Paying(gym.Env):
-    """Pays the action, in episodes of size^2 steps."""
-
-    observation_space = gym.spaces.Box(0, 1, (1,))
-    action_space = gym.spaces.Discrete(10)
-
-    def __init__(self, size=1):
-        self.horizon = size**2
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.steps = 0
-        return np.zeros(1, np.float32), {}
-
-    def step(self, action):
-        self.steps += 1
-        return np.zeros(1, np.float32), float(action), self.steps == self.horizon, False, {}
-
-class Constant(DQN):
-    """Plays its action, but the opposite from seed 100 on, so that tuning on those seeds would show."""
-
-    def __init__(self, policy, env, action=0, seed=None):
-        super().__init__(policy, env, buffer_size=10, seed=seed)
-        self.action = action
-
-    def predict(self, *args, **kwargs):
-        if self.action == 9:
-            raise ArithmeticError("on purpose")
-        return np.array([self.action if self.seed < 100 else 9 - self.action]), None
-
-gym.register("Paying-v0", Paying)
-'''
 FILE = """\
 format = 1
 seeds = [100, 101]
@@ -67,28 +25,7 @@ label = "mine"
 TUNED = FILE + "args.action = 1\ntune.action = [2, 7, 4]\n[tuning]\nseeds = [0]"
 
 
-@pytest.fixture
-def run(hardexplore, monkeypatch):
-    monkeypatch.setattr(heatmaps, "plot_run", lambda *_: None)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(user_code, "_folders", [])
-    Path("own").mkdir()
-    Path("own/known.py").write_text(MODULE)
-
-    def run(text, flags=""):
-        Path("own/trial.toml").write_text(text)
-        return hardexplore(f"run own/trial.toml --out out {flags}")
-
-    yield run
-    sys.modules.pop("known", None)
-    gym.registry.pop("Paying-v0", None)
-
-
-def rows(name, *columns):
-    return pd.read_csv(Path("out", name))[list(columns)].to_numpy().tolist()
-
-
-def test_the_winner_of_the_tuning_seeds_runs_on_the_others(run):
+def test_the_winner_of_the_tuning_seeds_runs_on_the_others(run, rows):
     assert "Runs: 3 new, 2 after tuning" in run(TUNED).out
     assert rows("tuning.csv", "seed", "greedy_return") == [[0, 2], [0, 7], [0, 4]]
     assert rows("results.csv", "setting", "seed", "greedy_return") == [
@@ -103,13 +40,13 @@ def test_the_winner_of_the_tuning_seeds_runs_on_the_others(run):
     assert not Path("out/tuning.csv").exists()
 
 
-def test_a_setting_that_fails_is_reported_and_cannot_win(run):
+def test_a_setting_that_fails_is_reported_and_cannot_win(run, rows):
     assert run(TUNED.replace("[2, 7, 4]", "[9, 4]"), "--seeds 1").status == 1
     assert rows("tuning.csv", "status") == [["failed"], ["finished"]]
     assert rows("results.csv", "setting", "status") == [["action=4", "finished"]]
 
 
-def test_without_a_winner_the_reported_runs_stay_unfinished(run):
+def test_without_a_winner_the_reported_runs_stay_unfinished(run, rows):
     assert run(TUNED.replace("[2, 7, 4]", "[9]")).status == 1
     assert rows("results.csv", "status") == [["unfinished"], ["unfinished"]]
 
@@ -119,7 +56,7 @@ def test_tuning_by_a_metric_that_the_environment_lacks_is_refused(run):
     assert not Path("out").exists()
 
 
-def test_plot_fits_the_exponent_of_a_finished_sweep(run, hardexplore):
+def test_plot_fits_the_exponent_of_a_finished_sweep(run, hardexplore, rows):
     assert run(FILE.replace("[[agents]]", "grid.size = [1, 2, 4]\n[[agents]]"), "--seeds 1").status == 0
     assert "2.00 ± 0.00" in hardexplore("plot out --scaling size --metric steps --reference 3").out
     assert rows("scaling.csv", "size", "median", "exponent") == [[1, 2, 2], [2, 8, 2], [4, 32, 2]]
@@ -127,7 +64,7 @@ def test_plot_fits_the_exponent_of_a_finished_sweep(run, hardexplore):
     assert "name the argument with --scaling" in hardexplore("plot out --metric steps").err
 
 
-def test_a_size_whose_runs_left_only_an_error_stays_in_the_scaling_table(run, hardexplore):
+def test_a_size_whose_runs_left_only_an_error_stays_in_the_scaling_table(run, hardexplore, rows):
     text = FILE.replace("[[agents]]", "grid.size = [1, 2, 4]\n[[agents]]")
     run(text, "--seeds 1")
     (folder,) = Path("out").glob("runs/*size-4/*/*")
@@ -159,7 +96,8 @@ def test_features_are_found_in_the_current_folder(run, hardexplore):
     assert result.status == 0
 
 
-def test_hostile_labels_stay_text_in_paths_plots_and_tables(run, tmp_path):
+@pytest.mark.drawing
+def test_hostile_labels_stay_text_in_paths_plots_and_tables(run, tmp_path, rows):
     labels = ["../../up", "/root", r"$\frac$ <b>", "a|b", "=1+1", "_hidden"]
     text = FILE.split("[[agents]]")[0].replace("curves", "title = '$^$'\ncurves")
     text += "label = '=../$^$'\nargs.size = 1\n[scaling]\nargument = 'size'\nmetric = 'steps'\n"

@@ -6,8 +6,12 @@ import pytest
 from sb3_ext.experiments.reports import heatmaps
 from sb3_ext.experiments.sweeps.experiment import load_experiment, shipped_experiments
 
+DRAWN = ("bandits", "bsuite-exploration", "deep-sea")  # between them, each kind of axis
 
-@pytest.mark.parametrize("name", shipped_experiments())
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.drawing] * (n in DRAWN)) for n in shipped_experiments()]
+)
 def test_the_quick_form_trains_every_agent_and_draws_every_figure(hardexplore, monkeypatch, name):
     # Each run's own pictures would take most of the time.
     monkeypatch.setattr(heatmaps, "plot_run", lambda *_: None)
@@ -23,4 +27,5 @@ def test_the_quick_form_trains_every_agent_and_draws_every_figure(hardexplore, m
     assert "quick form, not a result" in (out / "results.md").read_text(encoding="utf-8")
     assert (out / "tuning.csv").exists() == bool(experiment.trials)
     figures = {*experiment.curves, *["scaling"] * bool(experiment.scaling)}
+    figures |= {"scores", "profiles", "improvement"} if experiment.scores else set()
     assert {path.stem for path in out.glob("*.svg")} == figures
