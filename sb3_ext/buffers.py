@@ -141,8 +141,11 @@ class TransitionBuffer(ReplayBuffer):
             self._denoise(range(self.size() * self.n_envs), denoiser)
 
     def _denoise(self, indices: range, denoiser: Callable[[bytes], bytes]) -> None:
-        for place in (*indices, *(index + self.keys.size for index in indices)):
-            key = denoiser(self.all_keys.item(place))
+        size, keys = self.keys.size, self.all_keys
+        for place in (*(index + size for index in indices), *indices):
+            before = (place - self.n_envs) % size + size  # an observation is mostly the last step's next
+            is_known = place < size and keys.item(place) is keys.item(before)
+            key = self.plain_keys.item(before) if is_known else denoiser(keys.item(place))
             self.plain_keys[place], self.plain_hashes[place] = self._shared.setdefault(key, key), hash(key)
 
     def check_fits(self, observation_bytes: int) -> None:

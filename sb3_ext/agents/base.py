@@ -13,7 +13,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.save_util import load_from_pkl
+from stable_baselines3.common.save_util import load_from_pkl, load_from_zip_file
 from stable_baselines3.common.type_aliases import MaybeCallback
 from threadpoolctl import ThreadpoolController
 
@@ -122,8 +122,11 @@ class BaseDQN(DQNSettings):
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
         if isinstance(load_path_or_dict, dict):
             # An optimiser keeps the tensors that it is given, and would go on to change another model's.
-            load_path_or_dict = copy.deepcopy(load_path_or_dict)
-        super().set_parameters(load_path_or_dict, exact_match, device)
+            data, parameters = None, copy.deepcopy(load_path_or_dict)
+        else:
+            data, parameters, _ = load_from_zip_file(load_path_or_dict, device=device)
+        self._take_own_parameters(parameters, data)
+        super().set_parameters(parameters, exact_match, device)
         # Trained weights need no random warm-up, which would also restart the bonus.
         self.warmed_up = self.warmed_up or bool(self.policy.optimizer.state)
 
@@ -174,6 +177,9 @@ class BaseDQN(DQNSettings):
         kind = given.get("features_extractor_class", policy.default_extractor(space))
         defaults = extractor_defaults(kind, space, given)
         return {"features_extractor_kwargs": defaults} if defaults else {}
+
+    def _take_own_parameters(self, parameters: dict[str, Any], data: dict[str, Any] | None) -> None:
+        """Remove and apply what ``get_parameters`` adds to SB3's. ``data`` is their file's, if any."""
 
     def _policy_defaults(self) -> dict[str, Any]:
         """The ``policy_kwargs`` in which an agent differs from SB3, unless the user gives others."""

@@ -6,7 +6,6 @@ from typing import Any, Self
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
@@ -104,15 +103,10 @@ class BonusDQN(TwoValueCore):
         scale = th.tensor(self.optimism_scale, dtype=th.float64)
         return super().get_parameters() | ({} if self.two_values else {"optimism": {"scale": scale}})
 
-    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
-        if isinstance(load_path_or_dict, dict):
-            parameters, scale = dict(load_path_or_dict), self.optimism_scale
-        else:
-            data, parameters, _ = load_from_zip_file(load_path_or_dict, device=device)
-            scale = (data or {}).get("optimism_scale", 1.0)
-        own: Any = parameters.pop("optimism", {"scale": scale})
-        super().set_parameters(parameters, exact_match, device)
-        self.optimism_scale = float(own["scale"])
+    def _take_own_parameters(self, parameters: dict[str, Any], data: dict[str, Any] | None) -> None:
+        super()._take_own_parameters(parameters, data)
+        scale = self.optimism_scale if data is None else data.get("optimism_scale", 1.0)
+        self.optimism_scale = float(parameters.pop("optimism", {"scale": scale})["scale"])
 
     def bonus_values(self, observation: Any) -> np.ndarray:
         """b for one observation or a batch, as ``predict`` takes them: (..., actions), or (..., 1).

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import torch as th
 
 from sb3_ext.agents.core import DQNCore
 from sb3_ext.agents.settings import usual_defaults
@@ -75,6 +76,15 @@ class TaskValueCore(DQNCore):
 
     def q_values(self, observation: Any) -> np.ndarray:
         return self._in_rewards(super().q_values(observation))
+
+    def get_parameters(self) -> dict[str, dict]:
+        grids = {name: th.tensor(np.stack(grid)) for name, grid in self.noise_grids.items()}
+        return super().get_parameters() | ({"noise": grids} if grids else {})
+
+    def _take_own_parameters(self, parameters: dict[str, Any], data: dict[str, Any] | None) -> None:
+        if grids := parameters.pop("noise", None):
+            self.noise_grids = {name: tuple(grid.numpy(force=True)) for name, grid in grids.items()}
+            self._make_denoiser()
 
     def dump_logs(self) -> None:
         if self.is_scaled and self.warmed_up:

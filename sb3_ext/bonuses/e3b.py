@@ -1,10 +1,12 @@
 """Exploration via elliptical episodic bonuses (Henaff et al. 2022)."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from torch import nn
 
 from gym_hardexplore.checks import check_positive
 from sb3_ext.bonuses.base import Transitions
@@ -31,15 +33,24 @@ class E3B(InverseDynamicsBonus):
     of ``InverseDynamicsBonus``.
 
     :param ridge: lambda in the paper
+    :param embedding_size: about how many observations of an episode it can tell apart. The authors have 1,024
     """
 
     steps_at_once = 32
 
     def __init__(
-        self, observation_space: spaces.Space, action_space: Any, ridge: float = 0.1, **kwargs: Any
+        self,
+        observation_space: spaces.Space,
+        action_space: Any,
+        ridge: float = 0.1,
+        embedding_size: int = 128,
+        net_arch: Sequence[int] = (128,),
+        **kwargs: Any,
     ) -> None:
-        super().__init__(observation_space, action_space, **kwargs)
+        super().__init__(observation_space, action_space, embedding_size, net_arch, **kwargs)
         self.ridge = check_positive("ridge", ridge)
+        # Left to grow, the features make an episode's first steps worth hundreds of its later discoveries.
+        self.encoder.append(nn.LayerNorm(embedding_size, elementwise_affine=False))
 
     def begin_episode(self, observation: Inputs) -> np.ndarray:
         """C^-1. It has doubles, since rounding over a long episode would turn bonuses negative."""

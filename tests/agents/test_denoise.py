@@ -45,6 +45,7 @@ def test_a_noisy_mazes_cells_are_seen_to_repeat(agent, noise, tmp_path):
     plain = buffer.plain_keys[size : size + 400]
     assert len(set(buffer.all_keys[size : size + 400])) == 400
     assert len(set(zip(plain, cells, strict=True))) == len(set(plain)) < 2.5 * len(set(cells))
+    assert buffer.plain_keys[:400].tolist() == list(map(buffer.denoiser, buffer.all_keys[:400]))
     assert plain.tolist() == model.replay_buffer.plain_keys[size : size + 400].tolist()
 
 
@@ -62,3 +63,13 @@ def test_the_bonus_of_a_cell_is_the_same_under_any_noise_unless_that_is_switched
     for denoise in (True, False):
         bonuses = make_agent("approx-rnd", env, seed=0, denoise=denoise).learn(202).bonus_values(views)
         assert np.allclose(*bonuses, atol=1e-5) == denoise
+
+
+@pytest.mark.parametrize("source", ["file", "dictionary"])
+def test_the_noise_that_was_found_goes_with_the_parameters(source, tmp_path):
+    env = make("RandomMaze-v0", television=4)
+    model, other = (make_agent("approx-rnd", env, seed=seed) for seed in range(2))
+    model.learn(202).save(tmp_path / "model")
+    other.set_parameters(tmp_path / "model" if source == "file" else model.get_parameters())
+    view = env.reset(seed=5)[0]
+    assert other.noise_grids and other.bonus_values(view) == pytest.approx(model.bonus_values(view))

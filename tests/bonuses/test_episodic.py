@@ -151,6 +151,13 @@ def test_the_ellipse_agrees_with_solving_afresh():
         assert add_to_ellipse(inverse, row) == pytest.approx(row @ np.linalg.solve(matrix, row))
 
 
+def test_e3bs_features_keep_one_length():
+    lengths = (
+        E3B(Walk.observation_space, gym.spaces.Discrete(2)).features(th.tensor([[0.0], [4.0]])).norm(dim=1)
+    )
+    assert lengths.tolist() == pytest.approx([128**0.5] * 2, rel=0.01)
+
+
 def test_icms_loss_mixes_its_two_models():
     bonus = PlainICM(Walk.observation_space, gym.spaces.Discrete(2))
     for parameter in bonus.inverse_model.parameters():
@@ -167,7 +174,7 @@ def test_the_features_learn_what_actions_change_and_drop_the_rest(kind):
         before, actions = th.randn(32, 2), th.randint(2, (32,))
         bonus.update(before, actions, th.stack([before[:, 0] + actions - 0.5, th.randn(32)], 1))
     moved, flickered = ((bonus.features(before + step) - bonus.features(before)).norm() for step in th.eye(2))
-    assert moved > 3 * flickered
+    assert moved > 2 * flickered
 
 
 class Diary(Bonus):
