@@ -152,7 +152,9 @@ class SmallCNN(nn.Module):
     :param channels_last: None is whether the last axis is the shortest
     """
 
-    def __init__(self, shape: Sequence[int], channels: int = 16, channels_last: bool | None = None) -> None:
+    def __init__(
+        self, shape: Sequence[int], channels: int = 16, channels_last: bool | None = None, padding: int = 1
+    ) -> None:
         super().__init__()
         if len(shape) not in (2, 3):
             raise ValueError(f'a CNN needs images, got observations of shape {shape}; use "MlpPolicy"')
@@ -160,9 +162,9 @@ class SmallCNN(nn.Module):
         self.channels_last = is_shortest if channels_last is None else channels_last
         example = self._channels_first(th.zeros(1, *shape))
         self.layers = nn.Sequential(
-            nn.Conv2d(example.shape[1], channels, 3, stride=2, padding=1),
+            nn.Conv2d(example.shape[1], channels, 3, stride=2, padding=padding),
             nn.ReLU(),
-            nn.Conv2d(channels, channels, 3, stride=2, padding=1),
+            nn.Conv2d(channels, channels, 3, stride=2, padding=padding),
             nn.ReLU(),
             nn.Flatten(),
         )

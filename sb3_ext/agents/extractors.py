@@ -31,6 +31,7 @@ class SmallImageExtractor(BaseFeaturesExtractor):
 
     :param features_dim: if given, a linear layer of this width follows, as in ``NatureCNN``
     :param channels_last: an agent works it out from the space, or asks for it
+    :param padding: of both convolutions
     """
 
     def __init__(
@@ -39,8 +40,9 @@ class SmallImageExtractor(BaseFeaturesExtractor):
         channels: int = 16,
         features_dim: int | None = None,
         channels_last: bool | None = None,
+        padding: int = 1,
     ) -> None:
-        cnn = SmallCNN(observation_space.shape or (), channels, channels_last)
+        cnn = SmallCNN(observation_space.shape or (), channels, channels_last, padding)
         super().__init__(observation_space, features_dim or cnn.out_features)
         if features_dim:
             cnn.layers.extend([nn.Linear(cnn.out_features, features_dim), nn.ReLU()])

@@ -32,11 +32,12 @@ def embedding_network(
     embedding_size: int,
     convolutional: bool,
     channels_last: bool | None,
+    padding: int = 1,
 ) -> nn.Sequential:
     """From flattened observations to (batch, ``embedding_size``)."""
     widths = [check_integer("net_arch", width, 1) for width in net_arch]
     widths.append(check_integer("embedding_size", embedding_size, 1))
     if not check_flag("convolutional", convolutional):
         return nn.Sequential(*mlp(spaces.flatdim(space), widths))
-    cnn = SmallCNN(space.shape or (), channels_last=channels_last)
+    cnn = SmallCNN(space.shape or (), channels_last=channels_last, padding=padding)
     return nn.Sequential(nn.Unflatten(1, space.shape or ()), cnn, *mlp(cnn.out_features, widths))

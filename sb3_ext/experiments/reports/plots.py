@@ -124,7 +124,9 @@ def _draw_panel(
 ) -> None:
     for agent, line in panel.items():
         style = figures.line_style(agents.index(agent))
-        axes.plot(line.x, line.y.median, **style | ({"lw": 1.1} if is_narrow else {}))
+        if is_narrow:
+            style["lw"] = 1.1
+        axes.plot(line.x, line.y.median, **style)
         if len(line.runs) > 1:
             axes.fill_between(line.x, line.y.low, line.y.high, color=style["color"], alpha=0.18, linewidth=0)
         axes.set_xlabel(line.axis.capitalize())

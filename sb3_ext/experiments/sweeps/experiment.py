@@ -190,7 +190,7 @@ def _parse(data: dict[str, Any], path: Path, more_agents: Sequence[dict[str, Any
         shares_tuning=tuning.is_shared,
         quick_environments=[task.label for task in tasks if task.is_quick],
         scores=scores,
-        look=_look(data, [each.label for each in (*tasks, *variants)]),
+        look=_look(data, [task.label for task in tasks] + [variant.label for variant in variants]),
         stored=path.parent / get(data, "stored", str) if "stored" in data else None,
     )
 
