@@ -1,4 +1,4 @@
-"""How many of the chain's 100 states PPO sees, with and without a bonus: the table in docs/wrapper.md."""
+"""How many of the chain's 100 states PPO sees, with and without a bonus."""
 
 import argparse
 

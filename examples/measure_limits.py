@@ -1,4 +1,8 @@
-"""Memory on large images, and speed and memory over a long run: see docs/speed.md."""
+"""Memory on large images, and speed and memory over a long run.
+
+``images`` gives each agent's peak memory over 20 updates on 84 x 84 x 4 noise. ``long-run`` reports the
+memory gained, and times the last tenth of the run in turns with a twin that is in its second tenth.
+"""
 
 import argparse
 import pickle

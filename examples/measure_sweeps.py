@@ -1,4 +1,4 @@
-"""How a sweep's time depends on its jobs and on its number of runs: "Sweeps" in docs/speed.md."""
+"""How a sweep's time depends on its jobs and on its number of runs, on the clock and with start-up."""
 
 import argparse
 import shutil

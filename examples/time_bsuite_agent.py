@@ -1,4 +1,7 @@
-"""Time the updates of bsuite's own JAX bootstrapped DQN beside ours. docs/speed.md gives the method.
+"""Time the updates of bsuite's own JAX bootstrapped DQN beside ours.
+
+It has the sizes of the bench's ensemble rows, and is timed through its public ``update``, which stores a
+transition, samples a batch and takes a step for each member. Compiling is not timed, and JAX gets one core.
 
 pip install bsuite jax dm-haiku rlax optax
 python examples/time_bsuite_agent.py --seconds 10

@@ -71,6 +71,9 @@ class UniqueStateVisitCallback(BaseCallback):
     def heatmap(self, size: tuple[int, int] | None = None) -> np.ndarray:
         """The visits drawn on the environment, as uint8 of shape (height, width, 3). It needs no display.
 
+        It works behind wrappers and ``SubprocVecEnv``, also after they close, and ``key`` does not affect it.
+        Parallel environments share one picture, so they must have one shape.
+
         :param size: (width, height); by default that of the environment's own frames.
         """
         if self.visit_map is None:

@@ -61,8 +61,8 @@ def draw(
     """Draw an environment as a fresh uint8 array of shape (height, width, 3), in any render mode.
 
     ``agent=False`` leaves out the agent, its trail, the step count and the return. ``size`` is
-    (width, height). ``caption`` replaces the text beside the title. ``path`` holds state ids to dot.
-    ``light`` draws on white, for print.
+    (width, height), from (240, 200) up to 8,192 each way. ``caption`` replaces the text beside the title.
+    ``path`` holds state ids to dot. ``light`` draws on white, for print.
     """
     core: Any = env.unwrapped
     kind = view_of(core)

@@ -18,6 +18,7 @@ class Window:
 
     Call `poll` often, and draw at `size` for a sharp picture. Once the user or `close` has closed it,
     ``closed`` is true and the methods do nothing. With no display, opening one raises ``OSError``.
+    ``held`` has the names of the keys that are down. It works in a ``with`` block.
     """
 
     _open: ClassVar[WeakSet["Window"]] = WeakSet()

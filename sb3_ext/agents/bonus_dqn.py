@@ -41,6 +41,7 @@ class BonusDQN(TwoValueCore):
         bonus that cannot rank actions
     :param bootstrap_coef: the target's max is over Q(s', a') + bootstrap_coef b(s', a'). None as above
     :param reward_coef: learn from r + reward_coef b. None is 0, or 0.1 for a bonus that cannot rank actions
+        (0.001 for E3B)
     :param bonus_alone: add nothing to the bonus: no ``loop_penalty``, ``revisit_penalty``,
         ``first_visits_only`` or ``denoise``
     :param loop_penalty: None is 0.2; 0 with no bonus, and 0.1 with one value if it cannot rank actions

@@ -55,7 +55,21 @@ UNBOUNDED_DEFAULTS = {
 class BootstrappedDQN(TaskValueCore):
     """An ensemble Q_k = f_k + prior_scale p_k, whose members take turns to act for an episode.
 
-    ``TaskValueCore`` and ``DQNSettings`` describe the other arguments.
+    ``TaskValueCore`` and ``DQNSettings`` describe the other arguments. The defaults differ from the
+    published agent's for these reasons:
+
+    - The target's max feeds on its own errors wherever states share features. So there is LayerNorm and
+      a Huber loss, and V(s') is clipped to within 3 units of what the rewards seen allow.
+    - A prior must be as large as the values at stake, so values are in units of the largest reward.
+    - Small rewards must not outweigh the hope of an unseen one. So a unit is at least 25 ordinary steps'
+      rewards and, until an episode has ended with a reward, at least 1, or 15 if steps cost.
+    - Other members' failures would wipe out a member's optimism, so a run's trace stops at an action
+      that the member would not take, and that did worse.
+    - Where a step can be undone, a member would pace on the spot: hence ``loop_penalty`` and advantages.
+    - A pair seen once would wait long for each update, so half of the replay is even over distinct pairs.
+    - With plain ReLUs some states switch off every unit and keep their error, so they are leaky.
+    - Adam has no momentum and a large ``eps``, so that its steps are sparse and shrink with the errors.
+    - There is no mask, which in a deterministic task only hides a rare step from some members.
 
     :param n_members: size of the ensemble
     :param prior_scale: weight of each member's frozen random network p_k, whose outputs are about 0.4 units

@@ -6,6 +6,7 @@ from gymnasium import spaces
 
 from sb3_ext.agents.extractors import has_large_images
 from sb3_ext.bonuses.base import Bonus
+from sb3_ext.bonuses.e3b import E3B
 
 # What an agent otherwise adds to its bonus.
 ALONE = {"loop_penalty": 0.0, "revisit_penalty": 0.0, "first_visits_only": False, "denoise": False}
@@ -22,7 +23,9 @@ def coefficients_for(bonus: Bonus | None, two_values: bool) -> dict[str, float]:
     if bonus is None:
         return none
     if bonus.state_only or bonus.defines("step_reward"):
-        return none | {"reward_coef": 0.1, "loop_penalty": 0.2 if two_values else 0.1}
+        # Each won the tuning of the field experiment.
+        reward_coef = 0.001 if isinstance(bonus, E3B) else 0.1
+        return none | {"reward_coef": reward_coef, "loop_penalty": 0.2 if two_values else 0.1}
     optimism = 1.0 if two_values else 3.0
     return none | {"action_coef": optimism, "bootstrap_coef": optimism, "loop_penalty": 0.2}
 

@@ -36,7 +36,7 @@ def estimate(values: np.ndarray, band: str) -> Estimate:
         else:
             medians = np.sort(values, axis=0)[_middle_ranks(len(values))].mean(axis=0)
             if band == "se" and not np.isinf(medians).any():
-                error = medians.std(axis=0, ddof=1)
+                error = (medians - median).std(axis=0, ddof=1)  # centred, so that equal runs give exactly 0
                 low, high = median - error, median + error
             else:
                 ends = [0.16, 0.84] if band == "se" else [0.025, 0.975]

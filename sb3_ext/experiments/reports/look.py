@@ -12,6 +12,7 @@ class Look:
     """An experiment's ``figures`` table.
 
     :param size: Width and height in inches, the legend included. None suits each figure's contents.
+    :param font_size: In points.
     :param title: None is the experiment's, and empty text is none.
     :param captions: Whether panels say what their lines and bands are.
     :param short_legends: Whether to leave tuned settings out of the agents' labels.

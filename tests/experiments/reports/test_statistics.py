@@ -95,3 +95,10 @@ def test_unsolved_runs_are_counted_in_the_scaling_plot_and_its_table():
     strip, _ = plot.figure().axes
     assert [text.get_text() for text in strip.texts] == ["1/3", "2/3", "3/3"]
     assert strip.get_ylabel() == "unsolved,\nfailed"
+
+
+@pytest.mark.parametrize("band", BANDS)
+def test_equal_runs_have_a_band_of_no_width_at_all(band):
+    values = np.tile([0.99, 0.033, -100.9], (3, 1))
+    for end in estimate(values, band):
+        assert end.tolist() == [0.99, 0.033, -100.9]
