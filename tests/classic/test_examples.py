@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+import pytest
 
 ROOT = Path(__file__).parents[2]
 
@@ -16,6 +17,7 @@ def run(script, monkeypatch, *arguments):
     plt.close("all")
 
 
+@pytest.mark.drawing
 def test_the_scripts_draw_every_figure_on_the_page(tmp_path, monkeypatch):
     for script in ("theory_optimism.py", "theory_sampling.py"):
         run(script, monkeypatch, str(tmp_path))

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 
@@ -40,12 +41,14 @@ def test_train_eval_plot_and_extend(hardexplore):
 def test_a_format_1_run_folder_opens_whole(hardexplore):
     """Never remake it: it stands for what users have stored."""
     shutil.copytree(STORED_RUN, "run")
-    episodes = Path("run/episodes.csv").read_text()
+    episodes = pd.read_csv("run/episodes.csv")
     assert "-0.0075" in hardexplore("eval run").out
     assert hardexplore("plot run").status == 0
     assert Path("run/visits.png").exists()
     assert hardexplore(RESUME).status == 0
-    assert Path("run/episodes.csv").read_text().startswith(episodes)
+    resumed = pd.read_csv("run/episodes.csv")[: len(episodes)]
+    pd.testing.assert_frame_equal(resumed[episodes.columns], episodes)
+    assert resumed["bad"].tolist() == (episodes["return"] < 0.5).tolist()
     assert pickle.loads(Path("run/checkpoint-60/buffer.pkl").read_bytes()).size() == 60
 
 

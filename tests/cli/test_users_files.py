@@ -101,7 +101,8 @@ def test_a_report_removes_its_own_stale_files_and_no_others(sweep):
 
 
 def test_a_sweep_from_before_the_ledger_owns_what_its_manifest_names(sweep):
-    Path("s", LEDGER).unlink()
+    for newer in (Path("s", LEDGER), *Path("s").glob("*.tex"), *Path("s").glob("*.pdf")):
+        newer.unlink()
     Path("s/return.csv").write_text("mine")
     assert "yours" not in sweep("--only a").err
     assert Path("s/return.csv").read_text() == "mine"

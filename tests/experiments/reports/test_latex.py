@@ -31,6 +31,8 @@ def test_nothing_in_a_label_is_a_command():
 
 @pytest.mark.skipif(not all(map(shutil.which, ["pdflatex", "pdftotext"])), reason="needs LaTeX and poppler")
 def test_the_table_compiles_and_its_labels_read_as_typed(tmp_path):
+    if subprocess.run(["kpsewhich", "lmodern.sty"], capture_output=True).returncode:
+        pytest.skip("needs the Latin Modern fonts, whose letters pdftotext can read")
     (tmp_path / "table.tex").write_text(table([(label, "a", -1.5) for label in LABELS], "steps"))
     preamble = r"\documentclass{article}\usepackage[T1]{fontenc}\usepackage{lmodern,booktabs}"
     (tmp_path / "paper.tex").write_text(preamble + r"\begin{document}\input{table}\end{document}")

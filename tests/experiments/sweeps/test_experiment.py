@@ -120,8 +120,8 @@ def test_tuning_and_environment_grids_count_towards_the_limits(load):
     assert len(experiment.trials) + len(experiment.runs) == 10_000
     with pytest.raises(ValueError, match="10,001 runs are more than the limit"):
         load(tuned.replace("[0, 1]", "[0, 1, 4]"))
-    with pytest.raises(ValueError, match="61 environments are more than the limit of 60"):
-        load(FILE.replace("[[agents]]", f"grid.length = {list(range(61))}\n[[agents]]"))
+    with pytest.raises(ValueError, match="101 environments are more than the limit of 100"):
+        load(FILE.replace("[[agents]]", f"grid.length = {list(range(101))}\n[[agents]]"))
 
 
 def test_tuned_values_replace_args_on_the_tuning_seeds_only(load):

@@ -25,7 +25,7 @@ def test_resuming_and_reporting_ten_times_the_runs_is_at_most_ten_times_the_work
     monkeypatch.setattr(heatmaps, "plot_visits", lambda *_: None)
     # Drawing is a fixed cost, large enough to hide growth in the rest.
     monkeypatch.setattr(report.Comparison, "figure", lambda *_: None)
-    monkeypatch.setattr("sb3_ext.experiments.reports.plots.save_both", lambda *_: [])
+    monkeypatch.setattr("sb3_ext.experiments.reports.figures.save_all", lambda *_: [])
     Path("trial.toml").write_text(FILE.format(seeds=[0]))
     assert hardexplore("run trial.toml --out out").status == 0
     (finished,) = Path("out").glob("runs/*/*/*")
