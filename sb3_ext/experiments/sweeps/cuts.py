@@ -17,10 +17,17 @@ QUICK_WARM_UP = 100
 
 
 def only(experiment: Experiment, labels: Sequence[str]) -> Experiment:
-    """Keep the environments and the agents with these labels. Where none of a kind is named, keep all."""
+    """Keep the environments and the agents with these labels. Where none of a kind is named, keep all.
+
+    A label without its point in a grid stands for every point.
+    """
     environments = dict.fromkeys(run.environment for run in experiment.runs)
     agents = dict.fromkeys(run.agent for run in experiment.runs)
-    named = {check_choice("label", label, environments | agents) for label in labels}
+    meant: dict[str, list[str]] = defaultdict(list)
+    for label in environments | agents:
+        meant[label.partition(" (")[0]].append(label)
+    meant |= {label: [label] for label in environments | agents}
+    named = {each for label in labels for each in meant[check_choice("label", label, meant)]}
     kept_environments, kept_agents = (named & set(known) or set(known) for known in (environments, agents))
 
     def is_kept(run: Run) -> bool:
@@ -30,7 +37,7 @@ def only(experiment: Experiment, labels: Sequence[str]) -> Experiment:
     def kept(runs: list[Run]) -> Iterable[Run]:
         chosen = filter(is_kept, runs)
         # A named point of a grid counts as its first, so that the quick form keeps it.
-        return (replace(run, point=0) if run.agent in named else run for run in chosen)
+        return (replace(run, point=0) if run.agent in labels else run for run in chosen)
 
     return _mapped(experiment, kept)
 

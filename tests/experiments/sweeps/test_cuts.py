@@ -50,6 +50,7 @@ def test_only_keeps_all_of_a_kind_that_is_not_named(full):
     cut = cuts.only(full, ["dqn"])
     assert (cut.runs, cut.trials) == ([run for run in full.runs if run.agent == "dqn"], [])
     assert cuts.only(full, ["dqn", "chain (length=20)"]).runs == cut.runs[3:]
+    assert cuts.only(full, ["dqn", "chain"]).runs == cut.runs
 
 
 def test_a_limit_is_named_in_the_title_and_the_metric_unless_it_cuts_nothing(full):
