@@ -67,7 +67,7 @@ class BootstrappedDQN(TaskValueCore):
       that the member would not take, and that did worse.
     - Where a step can be undone, a member would pace on the spot: hence ``loop_penalty`` and advantages.
     - A pair seen once would wait long for each update, so half of the replay is even over distinct pairs.
-    - With plain ReLUs some states switch off every unit and keep their error, so they are leaky.
+    - With plain ReLUs some states switch off every unit and keep their error, so the 32-32 network's leak.
     - Adam has no momentum and a large ``eps``, so that its steps are sparse and shrink with the errors.
     - There is no mask, which in a deterministic task only hides a rare step from some members.
 
@@ -80,7 +80,8 @@ class BootstrappedDQN(TaskValueCore):
     :param train_freq: 4 if an observation has at most 16 numbers. There are then 10 members, ``gamma`` is
         0.995, ``cut_trace`` 0.8 and ``recent_fraction`` 0, and ``predict`` uses averaged weights
     :param advantage_coef: half of it applies until some episode has repeated a step
-    :param loop_cost: it applies only once some episode has done better than another
+    :param loop_cost: it applies only once some episode has done better than another, and then turns
+        the members from searching to exploiting
     """
 
     FAMILY = "BootstrappedDQN"

@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar=("NAME|MODULE:CLASS", "K=V"),
-        help="also run this agent, or this bonus under DQN, with its arguments; may be repeated",
+        help="also run this agent, or this bonus under DQN, with the agent's arguments; may be repeated",
     )
     add("--store", type=Path, metavar="FILE", help="add the finished runs to a file that others can reuse")
     add = parser.add_argument_group("smaller forms").add_argument
@@ -73,6 +73,8 @@ def run(args: argparse.Namespace) -> int:
 
     if args.store and (args.store.exists() or not args.store.parent.is_dir()):
         read_stored(args.store)  # so that a wrong path is refused now, and not after training
+    elif args.store and experiment.stored and args.store.resolve() == experiment.stored.resolve():
+        args.store.touch()
     out = args.out or Path("runs", experiment.name)
     planner = Planner(experiment, out, args.rerun)
     jobs = planner.plan().jobs
@@ -134,6 +136,8 @@ def _check_options(args: argparse.Namespace) -> None:
         raise ValueError("give --rerun or --resume, not both")
     if args.quick and (args.seeds, args.steps, args.episodes) != (None, None, None):
         raise ValueError("--quick sets its own seeds and budget; leave out --seeds, --steps and --episodes")
+    if args.store and (args.quick or (args.steps, args.episodes) != (None, None)):
+        raise ValueError("--store takes only full runs; leave out --quick, --steps and --episodes")
     if check_choice("backend", args.backend, BACKENDS) == "local":
         if args.address is not None:
             raise ValueError("--address names a Ray cluster, so it needs --backend ray")
@@ -151,9 +155,10 @@ def _load(args: argparse.Namespace) -> "Experiment":
     from sb3_ext.experiments.sweeps.experiment import experiment_path, load_experiment
 
     search_in(experiment_path(args.experiment).parent)
-    experiment = load_experiment(args.experiment, [_agent_table(*words) for words in args.add_agent])
+    added = [_agent_table(*words) for words in args.add_agent]
+    experiment = load_experiment(args.experiment, added)
     if args.only:
-        experiment = cuts.only(experiment, args.only)
+        experiment = cuts.only(experiment, args.only, [table["label"] for table in added])
     if args.no_tuning:
         experiment = cuts.without_tuning(experiment)
     if args.seeds is not None:
@@ -166,6 +171,7 @@ def _load(args: argparse.Namespace) -> "Experiment":
 def _agent_table(name: str, *pairs: str) -> dict[str, Any]:
     """``--add-agent`` as an ``[[agents]]`` table. What is not one of a table's own keys is an argument."""
     from sb3_ext.bonuses.base import Bonus
+    from sb3_ext.bonuses.driver import bonus_options
     from sb3_ext.experiments.runs.user_code import load_class
     from sb3_ext.experiments.sweeps.experiment import AGENT_KEYS
 
@@ -175,7 +181,13 @@ def _agent_table(name: str, *pairs: str) -> dict[str, Any]:
         key: arguments.pop(key) for key in AGENT_KEYS if key in arguments and key not in ("name", "args")
     }
     label = labelled(name, describe(arguments))
-    if ":" in name and issubclass(load_class(name, "agent or bonus"), Bonus):
+    if ":" in name and issubclass(kind := load_class(name, "agent or bonus"), Bonus):
+        given = {key.split("=")[0].strip().removeprefix("tune.").removeprefix("grid.") for key in pairs}
+        for own in given & bonus_options(kind).keys():
+            raise ValueError(
+                f"write bonus_kwargs.{own} for the bonus's {own}. Bare arguments go to DQN; to give it "
+                f"this one, write --add-agent dqn bonus={name}"
+            )
         name, arguments = "dqn", nest([("bonus", name), *arguments.items()])
     return table | {"name": name, "label": labels[-1] if labels else label, "args": arguments}
 

@@ -26,6 +26,17 @@ def experiment_of(env_id: str, env_args: dict[str, Any]) -> str:
     return "cartpole_swingup"
 
 
+def is_official(spec: dict[str, Any]) -> bool:
+    """Whether a run has one of bsuite's own sizes or heights, and its budget."""
+    arguments = spec["env_args"]
+    name = experiment_of(spec["env_id"], arguments)
+    if name == "cartpole_swingup":
+        number = round(20 * arguments.get("height_threshold", 0.5), 6)
+    else:
+        number = (arguments.get("size", 10) - 10) / 2
+    return number in range(SETTINGS[name]) and spec["budget"] == {"steps": None, "episodes": EPISODES[name]}
+
+
 def bsuite_log(spec: dict[str, Any], episodes: pd.DataFrame) -> pd.DataFrame:
     """A run's episodes, with the rows and columns that bsuite's analysis reads."""
     arguments = spec["env_args"]

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +15,7 @@ from gym_hardexplore.checks import check_choice, check_number, check_positive
 from sb3_ext.experiments.reports.bsuite import bsuite_log, bsuite_score, experiment_of
 from sb3_ext.experiments.runs import folder as files
 from sb3_ext.experiments.runs.arguments import flatten
-from sb3_ext.experiments.runs.spec import RunSpec, states_needed
+from sb3_ext.experiments.runs.spec import RunSpec, Stop, states_needed
 
 UNSOLVED = "unsolved"
 NOT_APPLICABLE = "n/a"
@@ -144,6 +144,12 @@ def check_evaluated(spec: RunSpec) -> None:
         raise ValueError('a greedy curve, or the area under it, needs eval_every, as in eval_every = "10%"')
 
 
+def _check_bsuite(spec: RunSpec) -> None:
+    experiment_of(spec.env_id, {})
+    if spec.stop not in (Stop(), Stop(learnt="bsuite")):
+        raise ValueError('bsuite_score sees only the episodes that bsuite logs; give stop.learnt = "bsuite"')
+
+
 def _bsuite_score(run: RunData, _: str) -> float:
     return bsuite_score(bsuite_log(run.config["run"], run.episodes))
 
@@ -151,7 +157,11 @@ def _bsuite_score(run: RunData, _: str) -> float:
 def _greedy_area(run: RunData, _: str) -> float:
     """The mean height of the greedy curve. After an early stop it stays level to the budget's end."""
     steps, values = run.evaluations["step"].to_numpy(), run.evaluations["greedy_return"].to_numpy()
-    end = max(run.config["run"]["budget"]["steps"] or 0, steps[-1])
+    budget = run.config["run"]["budget"]
+    end = budget["steps"] or math.inf
+    if budget.get("episodes") and run.summary["episodes"]:  # the rest are taken to be as long as these
+        end = min(end, steps[-1] * budget["episodes"] / run.summary["episodes"])
+    end = max(end, steps[-1])
     area = np.diff(steps) @ (values[1:] + values[:-1]) / 2 + (end - steps[-1]) * values[-1]
     return float(area / end)
 
@@ -164,7 +174,7 @@ METRICS = {
     "greedy_return": Kind(True, is_greedy=True),
     "greedy_success_rate": Kind(True, is_greedy=True),
     "greedy_area": Kind(True, read=_greedy_area, is_greedy=True, check=check_evaluated),
-    "bsuite_score": Kind(True, read=_bsuite_score, check=lambda spec: experiment_of(spec.env_id, {})),
+    "bsuite_score": Kind(True, read=_bsuite_score, check=_check_bsuite),
     "first_positive_step": Kind(False),
     "time_to_learn": Kind(False),
     "regret": Kind(False),
@@ -248,11 +258,13 @@ class Score:
                 f"{better} is better for {self.metric}, so high (a score of 1) must be {side} low"
             )
 
-    def of(self, value: float | str, task: str) -> float:
-        """A run that failed, or in which the event never happened, scores 0."""
-        if value == NOT_APPLICABLE:
+    def of(self, values: Sequence[float | str], task: str) -> list[float]:
+        """The scores of all runs on a task. One with no value gets 0, or the lowest if that is less."""
+        if NOT_APPLICABLE in values:
             raise ValueError(f"cannot score {task} by {self.metric}, which it does not report")
-        return 0.0 if isinstance(value, str) else (value - self.low) / (self.high - self.low)
+        scores = [None if isinstance(v, str) else (v - self.low) / (self.high - self.low) for v in values]
+        lowest = min([0.0, *(score for score in scores if score is not None)])
+        return [lowest if score is None else score for score in scores]
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, for ``sweep.json``."""

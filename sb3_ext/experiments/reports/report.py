@@ -87,7 +87,19 @@ def _look(manifest: dict[str, Any], given: dict[str, Any]) -> Look:
     own = {name: value for name, value in manifest.get("figures", {}).items() if value is not None}
     labels = dict.fromkeys(run[kind] for kind in ("agent", "environment") for run in manifest["runs"])
     renamed = {check_choice("label", label, labels): name for label, name in given.get("names", {}).items()}
-    return Look(**{"title": manifest["title"], **own, **given, "names": own.get("names", {}) | renamed})
+    look = Look(**{"title": manifest["title"], **own, **given, "names": own.get("names", {}) | renamed})
+    _check_names(
+        "environments", {run["environment"]: look.name(run["environment"]) for run in manifest["runs"]}
+    )
+    return look
+
+
+def _check_names(kind: str, names: dict[str, str]) -> dict[str, str]:
+    """Two under one name could not be told apart."""
+    for name, count in Counter(names.values()).items():
+        if count > 1:
+            raise ValueError(f"two {kind} cannot both be named {name!r}")
+    return names
 
 
 class _Draft:
@@ -126,6 +138,8 @@ class _Draft:
             self.sections["Tuning"] = tables.tuning_table(tuning_metrics, trials, results)
             tables.write_results(self._path("tuning.csv"), tuning_metrics, trials)
         summary = tables.summary_table(metrics, results)
+        for path in (path for path in self.paths if path.suffix == ".tex"):  # the title names any cut
+            path.write_text(f"% {' '.join(title.split())}\n{path.read_text('utf-8')}", encoding="utf-8")
         page.write_text(tables.markdown(title, summary, self.notes, self.sections), encoding="utf-8")
         return Report(title, summary, self.sections, self.notes, self.paths)
 
@@ -176,7 +190,7 @@ class _Draft:
         self.notes += notes
         if by_seed:
             board = Scoreboard(self.look, list(scores), by_seed, self.labels)
-            self.sections[f"Normalised scores on {len(scores)} tasks, with 95% intervals"] = board.table()
+            self.sections["Normalised scores across tasks, with 95% intervals"] = board.table()
             self.sections[IMPROVEMENT] = board.improvement_table()
             self.paths += board.write(self.drafts)
         self.sections[NORMALISATION] = normalisation_table(scores)
@@ -190,6 +204,8 @@ class _Draft:
             if run := entry.data:
                 log = bsuite.bsuite_log(run.config["run"], run.episodes)
                 logs.append(log.assign(agent=result.agent, seed=result.seed))
+        if others := sum(not bsuite.is_official(run.config["run"]) for run in self.finished):
+            self.notes.append(f"Runs whose setting or budget is not one of bsuite's: {others:,}.")
         header, *rows = self.sections["bsuite's scores"] = bsuite.score_table(runs)
         tables.write_table(self._path("bsuite.csv"), header, rows)
         cells = [[latex.text(self.labels[agent]), *values] for agent, *values in rows]
@@ -227,8 +243,6 @@ def _legend_labels(entries: Sequence[_Entry], look: Look) -> dict[str, str]:
     for entry in entries:
         settings[entry.names["agent"]].add("" if look.short_legends else entry.names.get("setting", ""))
     full = {a: labelled(a, min(each) if len(each) == 1 else "tuned") for a, each in settings.items()}
-    # Two agents under one label would be drawn as one.
-    for labels in ({a: look.names.get(a, full[a]) for a in full}, {a: look.name(a) for a in full}):
-        if len(set(labels.values())) == len(labels):
-            return labels
-    raise ValueError(f"two agents cannot both be named {Counter(labels.values()).most_common(1)[0][0]!r}")
+    labels = {agent: look.names.get(agent, label) for agent, label in full.items()}
+    is_distinct = len(set(labels.values())) == len(labels)
+    return labels if is_distinct else _check_names("agents", {agent: look.name(agent) for agent in full})

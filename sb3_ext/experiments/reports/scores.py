@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import textwrap
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -34,11 +35,18 @@ def score_matrices(
 
     :param results: each with one value, of its environment's score
     """
-    by_seed: dict[str, dict[int, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
+    by_seed: dict[str, dict[int, dict[str, float]]] = defaultdict(dict)
+    ended: dict[str, list[Result]] = defaultdict(list)
     for result in results:
-        row = by_seed[result.agent][result.seed]
-        if result.status != "unfinished":
-            row[result.environment] = scores[result.environment].of(result.values[0], result.environment)
+        by_seed[result.agent][result.seed] = {}
+        ended[result.environment] += [result] * (result.status != "unfinished")
+    for task, own in ended.items():
+        try:
+            found = scores[task].of([result.values[0] for result in own], task)
+        except ValueError as error:  # known only after training, so the other tables must not be lost
+            return {}, [f"There are no scores: {error}."]
+        for result, score in zip(own, found, strict=True):
+            by_seed[result.agent][result.seed][task] = score
     matrices, notes = {}, []
     for agent, rows in by_seed.items():
         # A seed that lacks a task would give the others more weight.
@@ -50,7 +58,7 @@ def score_matrices(
         if lacking := [str(seed) for seed in rows if seed not in whole]:
             notes.append(f"Not scored, until every task has finished: {agent}, seeds {', '.join(lacking)}.")
     if failed := sum(result.status == "failed" for result in results):
-        notes.append(f"Runs that failed, and so score 0: {failed:,}.")
+        notes.append(f"Runs that failed, and so score 0 at most: {failed:,}.")
     return matrices, notes
 
 
@@ -154,7 +162,7 @@ class Scoreboard:
         for index, (axes, name) in enumerate(zip(panels, STATISTICS, strict=True)):
             self._draw_intervals(axes, {a: [part[index] for part in i] for a, i in self.aggregates.items()})
             axes.set_title(name, fontsize="medium")
-        caption = f" on {len(self.tasks)} tasks, with {_CAPTION}" * self.look.captions
+        caption = f" across tasks, with {_CAPTION}" * self.look.captions
         figure.supxlabel(f"Normalised score{caption}", fontsize="medium")
         return figure
 
@@ -167,7 +175,10 @@ class Scoreboard:
         axes.axvline(0.5, color="0.55", linewidth=0.8, zorder=1)
         axes.set_xlim(-0.03, 1.03)
         axes.set_xticks([0, 0.25, 0.5, 0.75, 1])
-        axes.set_xlabel(f"Probability that {self.labels[first]} scores higher", parse_math=False, wrap=True)
+        label = f"Probability that {self.labels[first]} scores higher"
+        # Matplotlib's own wrapping would read the label as maths.
+        letters = int(100 * figure.get_figwidth() / self.look.font_size)
+        axes.set_xlabel(textwrap.fill(label, letters), parse_math=False)
         axes.set_title(_CAPTION * self.look.captions, fontsize="medium")
         return figure
 
@@ -188,9 +199,8 @@ class Scoreboard:
         for place, (agent, (value, low, high)) in enumerate(rows.items()):
             colour = self._style(agent)["color"]
             if not math.isnan(low):
-                axes.barh(place, high - low, 0.6, low, color=colour, alpha=0.45).patches[
-                    0
-                ].sticky_edges.x.clear()
+                (bar,) = axes.barh(place, high - low, 0.6, low, color=colour, alpha=0.45)
+                bar.sticky_edges.x.clear()
             axes.plot(value, place, "o", color=colour, markersize=4)
         axes.set_yticks(range(len(rows)), [self.labels[agent] for agent in rows], parse_math=False)
         axes.set_ylim(len(rows) - 0.4, -0.6)

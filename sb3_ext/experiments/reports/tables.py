@@ -83,7 +83,7 @@ def summary_table(metrics: Sequence[Metric], results: Sequence[Result]) -> Table
 def tuning_table(metrics: Sequence[Metric], trials: Sequence[Result], results: Sequence[Result]) -> Table:
     """The summary of the tuning runs, marking each setting that the reported runs use."""
     header, *rows = summary_table(metrics, trials)
-    chosen = groups(results)
+    chosen = groups([result for result in results if result.setting])
     return [[*header, "Chosen"], *([*row, "yes" if (row[0], row[1]) in chosen else ""] for row in rows)]
 
 
@@ -133,8 +133,12 @@ def markdown(title: str, summary: Table, notes: Sequence[str], sections: dict[st
 def groups(results: Sequence[Result]) -> dict[tuple[str, str], list[Result]]:
     """The runs by environment and agent, whose label gains its tuned setting."""
     grouped: dict[tuple[str, str], list[Result]] = {}
+    agents = {result.agent for result in results}
     for result in results:
-        grouped.setdefault((result.environment, labelled(result.agent, result.setting)), []).append(result)
+        label = labelled(result.agent, result.setting)
+        if result.setting and label in agents:  # a point of some grid
+            label = labelled(result.agent, f"tuned to {result.setting}")
+        grouped.setdefault((result.environment, label), []).append(result)
     return grouped
 
 

@@ -16,10 +16,12 @@ QUICK_STEPS = 120  # a little over one episode of the chain
 QUICK_WARM_UP = 100
 
 
-def only(experiment: Experiment, labels: Sequence[str]) -> Experiment:
+def only(experiment: Experiment, labels: Sequence[str], added: Sequence[str] = ()) -> Experiment:
     """Keep the environments and the agents with these labels. Where none of a kind is named, keep all.
 
     A label without its point in a grid stands for every point.
+
+    :param added: Agents that are kept whether they are named or not.
     """
     environments = dict.fromkeys(run.environment for run in experiment.runs)
     agents = dict.fromkeys(run.agent for run in experiment.runs)
@@ -29,6 +31,7 @@ def only(experiment: Experiment, labels: Sequence[str]) -> Experiment:
     meant |= {label: [label] for label in environments | agents}
     named = {each for label in labels for each in meant[check_choice("label", label, meant)]}
     kept_environments, kept_agents = (named & set(known) or set(known) for known in (environments, agents))
+    kept_agents |= {each for each in agents for label in added if f"{each} (".startswith(f"{label} (")}
 
     def is_kept(run: Run) -> bool:
         decides_for_all = run.setting and experiment.shares_tuning

@@ -37,7 +37,12 @@ class Range(NamedTuple):
         if not (match := re.fullmatch(r"\s*(\w+)\s*\(([^,]+),([^,]+)\)\s*", text)):
             raise ValueError(f'give a list, or a range such as "loguniform(0.001, 1)", got {text!r}')
         kind = check_choice("range", match[1], RANGES)
-        low, high = map(int if kind == "integers" else float, match.groups()[1:])
+        try:
+            low, high = map(int if kind == "integers" else float, match.groups()[1:])
+        except ValueError:
+            raise ValueError(
+                f"the ends of {text!r} must be plain {'whole ' * (kind == 'integers')}numbers"
+            ) from None
         least = 0 if kind == "loguniform" else -math.inf
         if not least < low < high < math.inf:
             raise ValueError(f"{text!r} needs {'0 < ' * (not least)}low < high")

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from sb3_ext.experiments.reports.metrics import RunData
@@ -43,6 +44,15 @@ class StoredRun:
     def names(self) -> Names:
         return self.environment, self.agent, self.setting, self.seed
 
+    def check(self) -> None:
+        """Refuse what would otherwise fail far from its line."""
+        tables = [self.summary, *map(self.config.get, ("run", "settings", "versions"))]
+        if not all(isinstance(table, dict) for table in tables) or "steps" not in self.summary:
+            raise ValueError("its config or summary is incomplete")
+        rows = np.array(self.evaluations, float).shape[1:]
+        if rows != ((len(files.EVALUATION_COLUMNS),) if self.config["run"].get("eval_every") else ()):
+            raise ValueError("its evaluations are incomplete")
+
     def data(self, folder: Path) -> RunData:
         """As if it had been unpacked there."""
         run = RunData(folder, self.summary)
@@ -70,8 +80,7 @@ def read_stored(path: Path) -> dict[Names, StoredRun]:
             fields = json.loads(line)
             check_format("it", fields.pop("format"), FORMAT)
             run = StoredRun(**fields)
-            if not (run.config.keys() >= {"run", "settings", "versions"} and "steps" in run.summary):
-                raise ValueError("its config or summary is incomplete")
+            run.check()
             if runs.setdefault(run.names, run) != run:
                 raise ValueError("an earlier line has other results for the same run")
         except (ValueError, TypeError, KeyError, AttributeError) as error:

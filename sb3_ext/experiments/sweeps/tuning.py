@@ -35,8 +35,11 @@ def best_shared_setting(
         costs = {setting: _costs(metrics, runs) for setting, runs in own.items()}
         for setting, cost in costs.items():
             ranks[setting] += sum((other < cost) + (other == cost) / 2 for other in costs.values())
-            if scores:
-                shortfalls[setting] += [1 - scores[task].of(values[0], task) for values in own[setting]]
+        if scores:
+            settings = [setting for setting, runs in own.items() for _ in runs]
+            found = scores[task].of([values[0] for runs in own.values() for values in runs], task)
+            for setting, score in zip(settings, found, strict=True):
+                shortfalls[setting].append(1 - score)
     return min(ranks, key=lambda setting: (fmean(shortfalls[setting] or [0]), ranks[setting]))
 
 

@@ -1,5 +1,6 @@
 """Our scores against bsuite's own logger and analysis."""
 
+from dataclasses import replace
 from importlib import import_module
 
 import numpy as np
@@ -7,7 +8,9 @@ import pandas as pd
 import pytest
 
 from gym_hardexplore.envs.deep_sea import is_logged_by_bsuite
-from sb3_ext.experiments.reports.bsuite import bsuite_log, bsuite_score, score_table
+from sb3_ext.experiments.reports.bsuite import bsuite_log, bsuite_score, is_official, score_table
+from sb3_ext.experiments.reports.metrics import Metric
+from sb3_ext.experiments.runs.spec import Stop
 from sb3_ext.experiments.sweeps.experiment import load_experiment
 
 pytest.importorskip("bsuite")
@@ -68,9 +71,16 @@ def test_the_shipped_sweep_has_bsuites_settings():
             r.spec for r in load_experiment("bsuite-exploration").runs if r.environment.split()[0] == name
         ]
         for spec, settings in zip(specs, sweep.SETTINGS[::every], strict=True):
+            assert is_official(spec.to_dict())
             assert spec.env_args.pop("stochastic", False) == ("stochastic" in name)
             assert spec.env_args.pop("bsuite_ending", False) == ("swingup" in name)
             assert spec.env_args == pytest.approx(settings) and spec.budget.episodes == sweep.NUM_EPISODES
+
+
+def test_a_stop_that_bsuites_log_would_miss_is_refused():
+    spec = load_experiment("bsuite-exploration").runs[0].spec
+    with pytest.raises(ValueError, match="only the episodes that bsuite logs"):
+        Metric("bsuite_score").check(replace(spec, stop=Stop(learnt=True)), None)
 
 
 def test_a_sweeps_own_log_gets_the_same_score_from_bsuite(hardexplore, analysed, tmp_path):
@@ -78,7 +88,7 @@ def test_a_sweeps_own_log_gets_the_same_score_from_bsuite(hardexplore, analysed,
         'format = 1\nseeds = [0]\nbudget.episodes = 70\nstop.learnt = "bsuite"\nmetrics = ["bsuite_score"]\n'
         'environments = [{ id = "DeepSea-v0", grid.size = [4, 16] }]\nagents = [{ name = "rlsvi" }]'
     )
-    assert hardexplore("run b.toml --out out").status == 0
+    assert "is not one of bsuite's: 2." in hardexplore("run b.toml --out out").out
     logs = pd.read_csv("out/bsuite-logs.csv")
     assert pd.read_csv("out/bsuite.csv").iloc[0, 1] == analysed("deep_sea", logs) == 0.5
     small = logs[logs["size"] == 4]

@@ -73,6 +73,8 @@ def test_the_area_and_the_curves_by_hand(tmp_path):
     grid = np.array([5, 20, 40])
     assert Metric("greedy_area").value(run) == pytest.approx((10 + 80 + 120) / 50)
     assert run.curve("greedy_return", "steps", grid).tolist() == [1, 4, 6]
+    run.config["run"]["budget"], run.summary["episodes"] = {"steps": None, "episodes": 5}, 3
+    assert Metric("greedy_area").value(run) == pytest.approx((10 + 80 + 120) / 50)
     np.testing.assert_array_equal(run.curve("a/b", "steps", grid), [np.nan, 1, 3])
     np.testing.assert_array_equal(run.curve("log:c", "steps", grid), [np.nan, 4, 6])
 

@@ -54,7 +54,10 @@ def test_an_added_agent_is_scored_beside_the_others_and_the_figures_can_be_resty
     assert "| high | greedy_return | 1 | 11 |" in Path("out/results.md").read_text()
 
     assert (
-        hardexplore("plot out --size 5 2.5 --title= --no-captions --name mine $_a_$ --name low L").status == 0
+        hardexplore(
+            "plot out --size 5 2.5 --title= --no-captions --name mine $_a_$ --name low L --name other $^$"
+        ).status
+        == 0
     )
     for stem in ("greedy_return", "scores", "profiles", "improvement"):
         pdf = Path("out", f"{stem}.pdf").read_bytes()
@@ -63,14 +66,55 @@ def test_an_added_agent_is_scored_beside_the_others_and_the_figures_can_be_resty
     assert "L" in words("greedy_return.svg") and r"\$\_a\_\$ & 2 & 0.60" in Path("out/scores.tex").read_text()
     assert "did you mean 'mine'" in hardexplore("plot out --name mien x").err
     assert "cannot both be named 'other'" in hardexplore("plot out --name mine other").err
+    assert "environments cannot both be named 'high'" in hardexplore("plot out --name low high").err
 
 
 def test_a_failed_run_scores_0_and_an_unfinished_seed_is_left_out(run, rows, hardexplore):
-    assert "Runs that failed, and so score 0: 4." in run(FILE, OTHER.replace("7", "9")).out
+    assert "Runs that failed, and so score 0 at most: 4." in run(FILE, OTHER.replace("7", "9")).out
     assert rows("scores.csv", "agent", "value")[4] == ["other", 0]
     next(Path("out").glob("runs/low/mine/seed-1-*/summary.json")).unlink()
     assert "Not scored, until every task has finished: mine, seeds 1." in hardexplore("plot out").out
     assert rows("scores.csv", "agent", "seeds")[0] == ["mine", 1]
+
+
+def test_a_failed_run_never_beats_a_poor_one(run, rows):
+    # 9 fails, and 2 scores -1 and -0.7.
+    text = TUNED.replace("[8, 2]", "[9, 2]").replace("score.high = 9", "score = { low = 10, high = 11 }")
+    run(text.replace("low = 1, high = 11", "low = 10, high = 20"), OTHER.replace("7", "9"))
+    assert rows("results.csv", "setting")[1] == ["action=2"]
+    assert rows("scores-by-run.csv", "score") == [[-1], [-0.7]] * 2
+
+
+def test_a_score_that_no_run_reports_loses_no_other_table(run, rows):
+    printed = run(FILE.replace("format = 1", "format = 1\nscore.metric = 'greedy_success_rate'")).out
+    assert "There are no scores: cannot score low" in printed and len(rows("results.csv", "seed")) == 4
+
+
+def test_a_tuned_agent_is_not_merged_with_the_point_of_a_grid(run, rows):
+    run(TUNED, "--add-agent known:Constant label=mine grid.action=[8,2] --only low")
+    assert rows("summary.csv", "agent", "runs") == [
+        [f"mine ({text})", 1] for text in ("action=8", "action=2", "tuned to action=2")
+    ]
+    assert Path("out/results.md").read_text().count("| yes |") == 1
+
+
+def test_an_added_agent_outlasts_only_and_latex_names_a_cut(run, rows):
+    run(FILE, f"{OTHER} --only mine --only low --seeds 1 --steps 1")
+    assert rows("results.csv", "agent") == [["other"], ["mine"]]
+    assert {path.read_text().split(" 1")[0] for path in Path("out").glob("*.tex")} == {"% trial (cut at"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--store done.jsonl --steps 1", "only full runs"),
+        ("--store done.jsonl --quick", "only full runs"),
+        ("--add-agent sb3_ext:RND learning_rate=0.1", "write bonus_kwargs.learning_rate"),
+        ("--add-agent sb3_ext:NovelD grid.alpha=[0,1]", "write bonus_kwargs.alpha"),
+    ],
+)
+def test_flags_that_would_mislead_are_refused(run, flags, message):
+    assert message in run(FILE, flags).err
 
 
 def test_an_added_bonus_runs_under_dqn(run, rows):
@@ -116,10 +160,10 @@ def test_a_narrow_range_keeps_its_digits():
 
 
 def test_stored_runs_stand_in_only_where_nothing_differs(run, rows):
-    assert "now holds 6 runs" in run(TUNED, "--store own/done.jsonl").out
+    text = "stored = 'done.jsonl'\n" + TUNED
+    assert "now holds 6 runs" in run(text, "--store own/done.jsonl").out
     trained, lines = rows("scores.csv", "value"), Path("own/done.jsonl").read_text()
     Path("out").rename("first")
-    text = "stored = 'done.jsonl'\n" + TUNED
 
     printed = run(text).out
     assert "Runs: 6 from the stored results" in printed and "taken from done.jsonl" in printed
@@ -145,6 +189,10 @@ def test_stored_runs_stand_in_only_where_nothing_differs(run, rows):
     assert "The runs differ in their versions of torch" in run(text, OTHER).out
     Path("own/done.jsonl").write_text(lines[:-9])
     assert "done.jsonl, line 6, cannot be read" in run(text).err
+    first = json.loads(lines.splitlines()[0])
+    for damage in ({"evaluations": 5}, {"evaluations": []}, {"config": first["config"] | {"versions": []}}):
+        Path("own/done.jsonl").write_text(json.dumps(first | damage))
+        assert "line 1, cannot be read" in run(text).err
 
 
 def test_a_file_that_is_not_of_runs_is_never_stored_into(run):
@@ -186,6 +234,7 @@ def test_the_field_ships_runs_that_todays_defaults_would_make(hardexplore):
         ("shared = true", "samples = 4", "need a range"),
         ("[8, 2]", "'loguniform(0, 1)'", "needs 0 < low < high"),
         ("[8, 2]", "'unifrom(0, 1)'", "did you mean 'uniform'"),
+        ("[8, 2]", "'integers(1e1, 20)'", "must be plain whole numbers"),
         ("[8, 2]", "'8'", "give a list, or a range"),
         ("format = 1", "format = 1\nfigures.size = 5", "a width and a height"),
         ("format = 1", "format = 1\nfigures.names.mien = 'x'", "did you mean 'mine'"),
