@@ -23,7 +23,7 @@ def coefficients_for(bonus: Bonus | None, two_values: bool) -> dict[str, float]:
     if bonus is None:
         return none
     if bonus.state_only or bonus.defines("step_reward"):
-        # Each won the tuning of the field experiment.
+        # With 0.1, E3B does not learn DoorKey or MountainCar.
         reward_coef = 0.001 if isinstance(bonus, E3B) else 0.1
         return none | {"reward_coef": reward_coef, "loop_penalty": 0.2 if two_values else 0.1}
     optimism = 1.0 if two_values else 3.0

@@ -25,7 +25,6 @@ from sb3_ext.experiments.reports.tables import Result, Table, show, write_table
 # With more agents, only the first is compared with each of the others.
 MAX_AGENTS_IN_PAIRS = 12
 _THRESHOLDS = 101
-_CAPTION = "95% stratified bootstrap intervals"
 
 
 def score_matrices(
@@ -92,6 +91,11 @@ class Scoreboard:
         pairs = list(itertools.combinations(agents, 2))
         pairs = pairs if len(agents) <= MAX_AGENTS_IN_PAIRS else pairs[: len(agents) - 1]
         return {(x, y): improvement(self.matrices[x], self.matrices[y]) for x, y in pairs}
+
+    @property
+    def _caption(self) -> str:
+        has_intervals = any(len(matrix) > 1 for matrix in self.matrices.values())
+        return "95% stratified bootstrap intervals" if has_intervals else "one seed, so no intervals"
 
     def table(self) -> Table:
         rows = (
@@ -162,7 +166,7 @@ class Scoreboard:
         for index, (axes, name) in enumerate(zip(panels, STATISTICS, strict=True)):
             self._draw_intervals(axes, {a: [part[index] for part in i] for a, i in self.aggregates.items()})
             axes.set_title(name, fontsize="medium")
-        caption = f" across tasks, with {_CAPTION}" * self.look.captions
+        caption = f" across tasks: {self._caption}" * self.look.captions
         figure.supxlabel(f"Normalised score{caption}", fontsize="medium")
         return figure
 
@@ -179,7 +183,7 @@ class Scoreboard:
         # Matplotlib's own wrapping would read the label as maths.
         letters = int(100 * figure.get_figwidth() / self.look.font_size)
         axes.set_xlabel(textwrap.fill(label, letters), parse_math=False)
-        axes.set_title(_CAPTION * self.look.captions, fontsize="medium")
+        axes.set_title(self._caption * self.look.captions, fontsize="medium")
         return figure
 
     def _profiles_figure(self, thresholds: np.ndarray, profiles: Mapping[str, Interval]) -> Figure:
@@ -191,7 +195,7 @@ class Scoreboard:
             axes.step(thresholds, found.value, where="post", **style)
             axes.fill_between(thresholds, *found[1:], step="post", color=style["color"], alpha=0.12, lw=0)
         axes.set(xlabel="Normalised score", ylabel="Share of runs above it", ylim=(-0.02, 1.02))
-        axes.set_title(_CAPTION * self.look.captions, fontsize="medium")
+        axes.set_title(self._caption * self.look.captions, fontsize="medium")
         plain_axes(axes)
         return figure
 
