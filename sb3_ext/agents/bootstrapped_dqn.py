@@ -67,7 +67,7 @@ class BootstrappedDQN(TaskValueCore):
       that the member would not take, and that did worse.
     - Where a step can be undone, a member would pace on the spot: hence ``loop_penalty`` and advantages.
     - A pair seen once would wait long for each update, so half of the replay is even over distinct pairs.
-    - With plain ReLUs some states switch off every unit and keep their error, so the 32-32 network's leak.
+    - With plain ReLUs some states switch off every unit and keep their error, so ours (32-32) are leaky.
     - Adam has no momentum and a large ``eps``, so that its steps are sparse and shrink with the errors.
     - There is no mask, which in a deterministic task only hides a rare step from some members.
 

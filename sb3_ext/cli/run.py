@@ -183,7 +183,7 @@ def _agent_table(name: str, *pairs: str) -> dict[str, Any]:
     label = labelled(name, describe(arguments))
     if ":" in name and issubclass(kind := load_class(name, "agent or bonus"), Bonus):
         given = {key.split("=")[0].strip().removeprefix("tune.").removeprefix("grid.") for key in pairs}
-        for own in given & bonus_options(kind).keys():
+        if own := min(given & bonus_options(kind).keys(), default=""):
             raise ValueError(
                 f"write bonus_kwargs.{own} for the bonus's {own}. Bare arguments go to DQN; to give it "
                 f"this one, write --add-agent dqn bonus={name}"

@@ -47,7 +47,7 @@ def test_a_format_1_run_folder_opens_whole(hardexplore):
     assert Path("run/visits.png").exists()
     assert hardexplore(RESUME).status == 0
     resumed = pd.read_csv("run/episodes.csv")[: len(episodes)]
-    pd.testing.assert_frame_equal(resumed[episodes.columns], episodes)
+    pd.testing.assert_frame_equal(resumed[episodes.columns], episodes, check_exact=True)
     assert resumed["bad"].tolist() == (episodes["return"] < 0.5).tolist()
     assert pickle.loads(Path("run/checkpoint-60/buffer.pkl").read_bytes()).size() == 60
 

@@ -26,15 +26,18 @@ def experiment_of(env_id: str, env_args: dict[str, Any]) -> str:
     return "cartpole_swingup"
 
 
+def _setting_number(name: str, arguments: dict[str, Any]) -> float:
+    """Its place in bsuite's sweep, which is a whole number for bsuite's own settings."""
+    if name == "cartpole_swingup":
+        return round(20 * arguments.get("height_threshold", 0.5), 6)
+    return (arguments.get("size", 10) - 10) / 2
+
+
 def is_official(spec: dict[str, Any]) -> bool:
     """Whether a run has one of bsuite's own sizes or heights, and its budget."""
-    arguments = spec["env_args"]
-    name = experiment_of(spec["env_id"], arguments)
-    if name == "cartpole_swingup":
-        number = round(20 * arguments.get("height_threshold", 0.5), 6)
-    else:
-        number = (arguments.get("size", 10) - 10) / 2
-    return number in range(SETTINGS[name]) and spec["budget"] == {"steps": None, "episodes": EPISODES[name]}
+    name = experiment_of(spec["env_id"], spec["env_args"])
+    has_its_budget = spec["budget"] == {"steps": None, "episodes": EPISODES[name]}
+    return has_its_budget and _setting_number(name, spec["env_args"]) in range(SETTINGS[name])
 
 
 def bsuite_log(spec: dict[str, Any], episodes: pd.DataFrame) -> pd.DataFrame:
@@ -44,14 +47,14 @@ def bsuite_log(spec: dict[str, Any], episodes: pd.DataFrame) -> pd.DataFrame:
     log = episodes[["episode", "step"]].astype(int).rename(columns={"step": "steps"})
     log["total_return"] = episodes["return"].cumsum()
     if name == "cartpole_swingup":
-        log["height_threshold"] = height = arguments.get("height_threshold", 0.5)
-        log["best_episode"], number = episodes["return"].cummax().clip(lower=0), 20 * height
+        log["height_threshold"] = arguments.get("height_threshold", 0.5)
+        log["best_episode"] = episodes["return"].cummax().clip(lower=0)
     elif "bad" not in episodes:
         raise ValueError("this run did not record its bad episodes, so bsuite_score needs --rerun")
     else:
-        log["size"] = size = arguments.get("size", 10)
-        log["total_bad_episodes"], number = episodes["bad"].cumsum(), (size - 10) / 2
-    log = log.assign(bsuite_env=name, bsuite_id=f"{name}/{number:g}")
+        log["size"] = arguments.get("size", 10)
+        log["total_bad_episodes"] = episodes["bad"].cumsum()
+    log = log.assign(bsuite_env=name, bsuite_id=f"{name}/{_setting_number(name, arguments):g}")
     return log[log["episode"].map(is_logged_by_bsuite).astype(bool) & (log["episode"] <= EPISODES[name])]
 
 

@@ -88,7 +88,8 @@ def test_a_sweeps_own_log_gets_the_same_score_from_bsuite(hardexplore, analysed,
         'format = 1\nseeds = [0]\nbudget.episodes = 70\nstop.learnt = "bsuite"\nmetrics = ["bsuite_score"]\n'
         'environments = [{ id = "DeepSea-v0", grid.size = [4, 16] }]\nagents = [{ name = "rlsvi" }]'
     )
-    assert "is not one of bsuite's: 2." in hardexplore("run b.toml --out out").out
+    result = hardexplore("run b.toml --out out")
+    assert result.status == 0 and "is not one of bsuite's: 2." in result.out
     logs = pd.read_csv("out/bsuite-logs.csv")
     assert pd.read_csv("out/bsuite.csv").iloc[0, 1] == analysed("deep_sea", logs) == 0.5
     small = logs[logs["size"] == 4]

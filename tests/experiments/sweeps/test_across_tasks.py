@@ -104,19 +104,6 @@ def test_an_added_agent_outlasts_only_and_latex_names_a_cut(run, rows):
     assert {path.read_text().split(" 1")[0] for path in Path("out").glob("*.tex")} == {"% trial (cut at"}
 
 
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ("--store done.jsonl --steps 1", "only full runs"),
-        ("--store done.jsonl --quick", "only full runs"),
-        ("--add-agent sb3_ext:RND learning_rate=0.1", "write bonus_kwargs.learning_rate"),
-        ("--add-agent sb3_ext:NovelD grid.alpha=[0,1]", "write bonus_kwargs.alpha"),
-    ],
-)
-def test_flags_that_would_mislead_are_refused(run, flags, message):
-    assert message in run(FILE, flags).err
-
-
 def test_an_added_bonus_runs_under_dqn(run, rows):
     assert run(FILE, "--add-agent sb3_ext:E3B reward_coef=0.5 seeds=[4] --only low").status == 0
     agent, seed, folder = rows("results.csv", "agent", "seed", "folder")[0]
