@@ -73,10 +73,8 @@ def run(args: argparse.Namespace) -> int:
 
     if args.store and (args.store.exists() or not args.store.parent.is_dir()):
         read_stored(args.store)  # so that a wrong path is refused now, and not after training
-    elif args.store and experiment.stored and args.store.resolve() == experiment.stored.resolve():
-        args.store.touch()
     out = args.out or Path("runs", experiment.name)
-    planner = Planner(experiment, out, args.rerun)
+    planner = Planner(experiment, out, args.rerun, args.store)
     jobs = planner.plan().jobs
     _print_plan(jobs, args.resume, args.rerun)
     for reason, count in Counter(planner.unused.values()).items():

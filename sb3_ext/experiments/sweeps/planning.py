@@ -67,14 +67,19 @@ class Plan:
 class Planner:
     """Builds each agent once on each environment, so that every mistake shows before anything trains.
 
+    :param store: The file that will take the finished runs. If it is the experiment's own, it may be new.
     :ivar unwanted: With ``rerun``, the folders of earlier runs that have yet to be set aside.
     :ivar unused: The stored runs that have a planned one's names but cannot stand in for it, with the reason.
     """
 
-    def __init__(self, experiment: Experiment, out: Path, rerun: bool = False) -> None:
+    def __init__(
+        self, experiment: Experiment, out: Path, rerun: bool = False, store: Path | None = None
+    ) -> None:
         self.experiment, self.out = experiment, out
         self.unwanted = set(out.glob("runs/*/*/*")) if rerun else set()
-        self.stored = read_stored(experiment.stored) if experiment.stored and not rerun else {}
+        file = experiment.stored
+        is_new = file and store and not store.exists() and store.resolve() == file.resolve()
+        self.stored = read_stored(file) if file and not (rerun or is_new) else {}
         self.unused: dict[Names, str] = {}
         _check_experiment(experiment)
         self._configs: dict[tuple[str, str, str], dict[str, Any]] = {}

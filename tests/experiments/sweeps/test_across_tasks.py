@@ -148,6 +148,7 @@ def test_a_narrow_range_keeps_its_digits():
 
 def test_stored_runs_stand_in_only_where_nothing_differs(run, rows):
     text = "stored = 'done.jsonl'\n" + TUNED
+    assert run(text, "--store own/done.jsonl --dry-run").status == 0 and not Path("own/done.jsonl").exists()
     assert "now holds 6 runs" in run(text, "--store own/done.jsonl").out
     trained, lines = rows("scores.csv", "value"), Path("own/done.jsonl").read_text()
     Path("out").rename("first")
