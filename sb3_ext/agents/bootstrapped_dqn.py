@@ -8,11 +8,13 @@ from gymnasium import spaces
 from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
-from gym_hardexplore.checks import check_integer, check_number, check_positive
+from gym_hardexplore.checks import check_flag, check_integer, check_number, check_positive
 from sb3_ext.agents.learners.autograd import follow
 from sb3_ext.agents.settings import auto, usual_defaults
 from sb3_ext.agents.task_value import TaskValueCore
+from sb3_ext.agents.trackers.episodes import Episodes
 from sb3_ext.agents.trackers.reward_scale import PriorScale
+from sb3_ext.agents.validation import check_idle
 from sb3_ext.buffers import Windows
 from sb3_ext.networks import LeakyReLU
 from sb3_ext.observations import ObservationBatch
@@ -48,6 +50,7 @@ UNBOUNDED_DEFAULTS = {
     "recent_fraction": 0.0,
     "distinct_fraction": 1.0,
     "loop_penalty": 0.0,
+    "average_rewards": False,
 }
 
 
@@ -77,6 +80,9 @@ class BootstrappedDQN(TaskValueCore):
     :param mask_prob: chance that a member learns from a transition
     :param reward_noise: standard deviation of the noise that each member sees on each reward
     :param bounded: False is the first release's learner, whose values can diverge, with all its defaults
+    :param average_rewards: where one transition has paid different rewards, each member learns from their
+        mean plus its own multiple of their standard error. Otherwise lucky draws set the unit and the best
+        episodes, and drown a distant reward
     :param train_freq: 4 if an observation has at most 16 numbers. There are then 10 members, ``gamma`` is
         0.995, ``cut_trace`` 0.8 and ``recent_fraction`` 0, and ``predict`` uses averaged weights
     :param advantage_coef: half of it applies until some episode has repeated a step
@@ -94,6 +100,7 @@ class BootstrappedDQN(TaskValueCore):
     reward_noise: float = 0.0
     _: KW_ONLY
     bounded: bool = True
+    average_rewards: bool = auto(True)
     learning_rate: float | Schedule = 1e-3
     batch_size: int = auto(64)
     gamma: float = auto(0.99)
@@ -144,6 +151,9 @@ class BootstrappedDQN(TaskValueCore):
         for name in ("prior_scale", "prior_l2", "reward_noise", "loop_penalty"):
             check_number(name, getattr(self, name), 0)
         check_number("mask_prob", check_positive("mask_prob", self.mask_prob), 0, 1)
+        self.average_rewards = check_flag("average_rewards", self.average_rewards)
+        if not self.bounded:
+            check_idle(self, ["average_rewards"], UNBOUNDED_DEFAULTS, "bounded=True")
 
     def _policy_defaults(self) -> dict[str, Any]:
         layers: dict[str, Any] = {"net_arch": [50, 50]}
@@ -167,7 +177,7 @@ class BootstrappedDQN(TaskValueCore):
 
     def _setup_model(self) -> None:
         if self.format_version == 1:
-            self.loop_penalty = 0.0  # files of that format do not have the setting
+            self.loop_penalty, self.average_rewards = 0.0, False  # files of that format have neither
         super()._setup_model()
         if self.bounded:  # LayerNorm would make f's own start as large as a prior
             self.q_net.scale_output(0.1)
@@ -198,6 +208,17 @@ class BootstrappedDQN(TaskValueCore):
 
     def _make_reward_scale(self) -> PriorScale:
         return PriorScale()
+
+    def _make_episodes(self) -> Episodes:
+        return Episodes(self.replay_buffer, self.average_rewards)
+
+    def _stored_rewards(self) -> np.ndarray:
+        self._catch_up()
+        averages = self._episodes.averages
+        if bool(averages) != self.average_rewards or (averages and averages.is_outdated()):
+            self._episodes = self._make_episodes()
+            self._catch_up()
+        return self._episodes.rewards
 
     def _value_bounds(self) -> tuple[float, float]:
         low, high = self.reward_scale.bounds

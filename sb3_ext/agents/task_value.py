@@ -116,7 +116,7 @@ class TaskValueCore(DQNCore):
             rows,
             next_rows,
             buffer.actions.take(indices),
-            self.reward_scale.scaled(buffer.member_rewards(indices), ended[:, None]),
+            self.reward_scale.scaled((episodes.averages or buffer).member_rewards(indices), ended[:, None]),
             np.float32(self.gamma) * ~ended,
             follows,
             costs=costs,
@@ -160,9 +160,10 @@ class TaskValueCore(DQNCore):
         buffer, scale = self.replay_buffer, self.reward_scale
         if buffer.denoiser is not self._denoiser or not self._episodes.describes(buffer):
             buffer.set_denoiser(self._denoiser)
-            self._episodes: Episodes = Episodes(buffer)
+            self._episodes: Episodes = self._make_episodes()
+        rewards = self._episodes.rewards
         for index in self._episodes.catch_up():
-            scale.note(buffer.rewards.item(index), buffer.dones.item(index) > buffer.timeouts.item(index))
+            scale.note(rewards.item(index), buffer.dones.item(index) > buffer.timeouts.item(index))
         if (factor := scale.settle(self.gamma)) != 1:
             self._rescale(factor)
 
@@ -170,7 +171,8 @@ class TaskValueCore(DQNCore):
         super()._follow_changes()
         if self.is_scaled:  # rewards may have been rewritten in the buffer
             buffer, stored = self.replay_buffer, slice(self.replay_buffer.size())
-            self.reward_scale.note_all(buffer.rewards[stored], buffer.dones[stored] > buffer.timeouts[stored])
+            ended = buffer.dones[stored] > buffer.timeouts[stored]
+            self.reward_scale.note_all(self._stored_rewards()[stored], ended)
 
     # Acting
 
@@ -214,7 +216,7 @@ class TaskValueCore(DQNCore):
         self._episode_counts = [EpisodeCounts(int(self.action_space.n)) for _ in range(self.n_envs)]
         self._make_denoiser()
         if self.is_scaled:
-            self.reward_scale, self._episodes = self._make_reward_scale(), Episodes(self.replay_buffer)
+            self.reward_scale, self._episodes = self._make_reward_scale(), self._make_episodes()
 
     def _make_denoiser(self) -> None:
         grids, codec = self.noise_grids, self.replay_buffer.codec
@@ -237,6 +239,13 @@ class TaskValueCore(DQNCore):
 
     def _make_reward_scale(self) -> RewardScale:
         return RewardScale()
+
+    def _make_episodes(self) -> Episodes:
+        return Episodes(self.replay_buffer)
+
+    def _stored_rewards(self) -> np.ndarray:
+        """What the unit must cover, read afresh."""
+        return self.replay_buffer.rewards
 
     def _value_bounds(self) -> tuple[float, float]:
         return self.reward_scale.bounds

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_ext.agents.trackers.loops import MAX_OBSERVATIONS
+from sb3_ext.agents.trackers.reward_averages import RewardAverages
 from sb3_ext.buffers import TransitionBuffer
 
 N_BEST = 20
@@ -36,10 +37,12 @@ class Episodes:
     :ivar loops: for each, 1 if its episode later came back to the observation that it left
     :ivar best: the transitions of the best episodes, if they are nearer to the best than to the worst
     :ivar returns: each env's return in its present episode, or in the one that it has just ended
+    :ivar averages: if it is asked for, returns are sums of these, so that mere luck ranks no episode first
     """
 
-    def __init__(self, buffer: TransitionBuffer) -> None:
+    def __init__(self, buffer: TransitionBuffer, average_rewards: bool = False) -> None:
         self.buffer = buffer
+        self.averages = RewardAverages(buffer) if average_rewards else None
         self.revisits = np.zeros(buffer.keys.size, np.float32)
         self.loops = np.zeros(buffer.keys.size, np.float32)
         self.best = np.empty(0, np.int64)
@@ -52,6 +55,11 @@ class Episodes:
     @property
     def best_return(self) -> float:
         return self._top[0].total if self._top else -np.inf
+
+    @property
+    def rewards(self) -> np.ndarray:
+        """The buffer's, or their averages."""
+        return self.averages.so_far if self.averages else self.buffer.rewards
 
     @property
     def has_repeats(self) -> bool:
@@ -94,7 +102,9 @@ class Episodes:
             if len(table) > MAX_OBSERVATIONS:
                 del table[next(iter(table))]
         episode.length += 1
-        self.returns[env] = episode.total = episode.total + buffer.rewards.item(index)
+        if self.averages:
+            self.averages.add(index)
+        self.returns[env] = episode.total = episode.total + self.rewards.item(index)
         if buffer.dones.item(index):
             self._rank(Finished(episode.total, episode.first, episode.length))
 
