@@ -11,9 +11,18 @@ from torch import nn
 from torch.func import functional_call, stack_module_state, vmap
 
 CPU = th.device("cpu")
+# torch has no public way to ask whether a module, a parameter or an optimiser has hooks.
+_HOOKS = (
+    *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
+    *("_post_accumulate_grad_hooks", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"),
+)
 
 Inputs = th.Tensor | dict[str, th.Tensor]
 """A batch as networks take it: float tensors, with categories one-hot and images in [0, 1]."""
+
+
+def has_hooks(part: Any) -> bool:
+    return any(getattr(part, name, None) for name in _HOOKS)
 
 
 def to_device(array: np.ndarray, device: th.device) -> th.Tensor:

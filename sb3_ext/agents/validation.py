@@ -18,9 +18,9 @@ from gym_hardexplore.checks import (
     check_number,
     check_positive,
 )
-from sb3_ext.agents.learners import has_hooks
 from sb3_ext.agents.policies import EnsembleQNetwork, MlpPolicy
 from sb3_ext.buffers import TransitionBuffer
+from sb3_ext.networks import has_hooks
 from sb3_ext.observations import check_observation_space
 
 MAX_BATCH_SIZE = 65_536

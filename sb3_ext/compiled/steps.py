@@ -1,5 +1,7 @@
 """Steps on a vector of weights that begins with a row for each input. Idle rows cost nothing."""
 
+from typing import Any
+
 import numpy as np
 
 from sb3_ext.compiled.jit import F, Flags, Indices, Vector, kernel, part
@@ -67,6 +69,30 @@ def adam_step(
                 decay = beta2 ** (F(step) - row_steps[row])
             end, row_steps[row], changed[row] = start + row_size, step, True
         _adam(weights[start:end], gradient[start:end], first[start:end], second[start:end], decay, settings)
+
+
+def rmsprop_settings(group: dict[str, Any]) -> np.ndarray:
+    """A torch optimiser's settings, as the kernels take them."""
+    return np.array([float(group["lr"]), group["alpha"], 1 - group["alpha"], group["eps"]], F)
+
+
+@part
+def rmsprop(weights: Vector, gradient: Vector, squares: Vector, decay: float, settings: Vector) -> None:
+    """One step of RMSprop, which clears ``gradient``.
+
+    :param settings: the step size, alpha, 1 - alpha and eps
+    """
+    rate, share, eps = settings[0], settings[2], settings[3]
+    for j in range(len(weights)):
+        v = decay * squares[j] + share * gradient[j] * gradient[j]
+        weights[j] -= rate * gradient[j] / (np.sqrt(v) + eps)
+        squares[j], gradient[j] = F(0) if v < FLUSH_BELOW else v, 0
+
+
+@kernel
+def rmsprop_step(weights: Vector, gradient: Vector, squares: Vector, settings: Vector) -> None:
+    """``rmsprop`` on every weight."""
+    rmsprop(weights, gradient, squares, settings[1], settings)
 
 
 @kernel

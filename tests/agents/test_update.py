@@ -72,6 +72,10 @@ def assert_learn_alike(fast, plain, steps):
     np.testing.assert_allclose(*vectors, atol=2e-4)
 
 
+def rmsprop(**settings):
+    return {"optimizer_class": th.optim.RMSprop, "optimizer_kwargs": {"eps": 1e-3, **settings}}
+
+
 def chain():
     return gym.make("RandomisedChain-v0", length=6)
 
@@ -93,6 +97,9 @@ ONE = {"two_values": False}
         ("bsp", sea, {"policy_kwargs": MOMENTUM}),
         ("bsp", sea, {"policy_kwargs": MOMENTUM | {"layer_norm": True, "net_arch": [5, 9, 7]}}),
         ("bsp", sea, {"policy_kwargs": MOMENTUM | {"net_arch": []}}),
+        ("bsp", sea, {"policy_kwargs": rmsprop(alpha=0.9)}),
+        ("approx-rnd", chain, {"policy_kwargs": rmsprop(), "two_values": False}),
+        ("dqn", sea, {"policy_kwargs": rmsprop(momentum=0.5)}),
         ("bsp", sea, {"policy_kwargs": {"optimizer_class": th.optim.SGD}, "learning_rate": 0.01}),
         ("bsp", sea, {"n_members": 1}),
         ("bsp", normalised_sea, {}),
@@ -159,6 +166,19 @@ def test_one_value_repeats_the_runs_of_the_first_release(name):
     model = make_agent(name, env, seed=0, learning_starts=20, two_values=False).learn(80)
     assert "".join(map(str, model.replay_buffer.actions[:80].ravel())) == expected["actions"]
     np.testing.assert_allclose(model.q_values(np.eye(10, dtype="f")[0]), expected["q"], atol=5e-3)
+
+
+def test_compiled_rmsprop_leaves_torchs_state_and_carries_on_from_it(small):
+    settings = {"policy_kwargs": rmsprop(), "exploration_final_eps": 1.0}
+    fast, plain = small("bsp", sea(), **settings), make_plain(small("bsp", sea(), **settings))
+    fast.policy.optimizer.step = None  # torch's is never called
+    for _ in range(2):
+        assert_learn_alike(fast, plain, 40)
+        saved = plain.policy.optimizer.state_dict()
+        th.testing.assert_close(
+            fast.policy.optimizer.state_dict()["state"], saved["state"], atol=1e-6, rtol=0.01
+        )
+        fast.policy.optimizer.load_state_dict(copy.deepcopy(saved))
 
 
 def test_a_table_that_keeps_filling_up_changes_no_run(small, monkeypatch):

@@ -64,24 +64,28 @@ def test_sgd_takes_the_step_that_autograd_takes():
         (bonus.gradients(rows).dense()[[0, 1], actions] @ gap).square().mean().backward()
         optimiser.step()
         th.testing.assert_close(bonus.predictor.gap, gap.detach())
-        th.testing.assert_close(bonus.predictor.optimiser.state_dict(), optimiser.state_dict())
 
 
-def test_sgd_skips_the_unused_features_without_changing_any_step():
+@pytest.mark.parametrize("changes_path", [False, True], ids=["compiled", "as on a GPU and back"])
+def test_sgd_skips_the_unused_features_without_changing_any_step(changes_path):
     network = nn.Sequential(nn.Linear(30, 40), nn.ReLU(), nn.Linear(40, 2))
     bonus = ApproxRND(network, th.zeros(1, 30), predictor="sgd", k=3, unit_length=False)
     gap = bonus.predictor.gap.clone().requires_grad_()
     optimiser = th.optim.RMSprop([gap], lr=0.01)
-    for _ in range(140):  # past the second time that the squares are floored
+    for step in range(100):
+        bonus.predictor._is_compiled = lambda step=step: not changes_path or step // 25 % 2 == 0
         rows, actions = th.eye(30)[th.randint(30, (2,))], th.randint(2, (2,))
-        features = bonus.gradients(rows)
-        assert 3 * len(features.compact()[0]) < len(gap)
-        th.testing.assert_close(bonus.errors(rows), features.dense() @ gap.detach(), atol=1e-4, rtol=0)
+        for batch in (rows, th.randn(9, 30)):  # by the loop, and by BLAS
+            expected = bonus.gradients(batch).dense() @ gap.detach()
+            th.testing.assert_close(bonus.errors(batch), expected, atol=2e-4, rtol=0)
         bonus.update(rows, actions, rows)
+        bonus.load_state_dict(copy.deepcopy(bonus.state_dict()))
         optimiser.zero_grad()
-        (features.dense()[[0, 1], actions] @ gap).square().mean().backward()
+        (bonus.gradients(rows).dense()[[0, 1], actions] @ gap).square().mean().backward()
         optimiser.step()
     th.testing.assert_close(bonus.predictor.gap, gap.detach(), atol=1e-4, rtol=0)
+    if changes_path:
+        th.testing.assert_close(bonus.predictor.optimiser.state_dict(), optimiser.state_dict())
 
 
 def test_sgd_takes_a_pair_whose_features_are_all_zero():

@@ -9,7 +9,7 @@ from torch import nn
 
 from sb3_ext.bonuses.approx import gradients
 from sb3_ext.bonuses.approx.gradients import GradientFeatures, autodiff_gradients
-from sb3_ext.networks import SmallCNN
+from sb3_ext.networks import InputLinear, SmallCNN
 
 ACTIONS = np.array([0, 2, 1, 1, 0, 2])
 
@@ -36,7 +36,17 @@ def convolutions(**settings):
     return nn.Sequential(nn.Conv2d(2, 4, 3, **settings), nn.Tanh(), nn.Flatten(), nn.LazyLinear(3))
 
 
+def as_agents_have(first=nn.Linear, hook=None):
+    layers = first(5, 7), nn.ReLU(), nn.Linear(7, 6), nn.ReLU(), nn.Linear(6, 3, bias=False)
+    if hook:
+        layers[1].register_forward_hook(hook)
+    return nn.Sequential(nn.Tanh(), nn.Flatten(), *layers)
+
+
 NETWORKS = {
+    "agent's": (as_agents_have, (5,)),
+    "agent's, by input": (lambda: as_agents_have(InputLinear), (5,)),
+    "agent's, hooked": (lambda: as_agents_have(hook=lambda layer, given, output: 2 * output), (5,)),
     "mlp": (lambda: nn.Sequential(nn.Linear(5, 7), nn.ReLU(), nn.Linear(7, 3)), (5,)),
     "no bias": (lambda: nn.Sequential(nn.Linear(5, 7, bias=False), nn.Tanh(), nn.Linear(7, 3)), (5,)),
     "in place": (lambda: nn.Sequential(nn.Linear(5, 7), nn.ReLU(inplace=True), nn.Linear(7, 3)), (5,)),
@@ -77,6 +87,14 @@ def test_fast_features_agree_with_torch_func(name):
     # The two list the parameters in different orders.
     th.testing.assert_close(features.dense().flatten(0, 1).sort().values, plain.sort().values)
     th.testing.assert_close(features.gram(features), plain @ plain.T, atol=1e-4, rtol=1e-4)
+
+
+def test_an_agents_relu_network_needs_no_autograd(monkeypatch):
+    monkeypatch.delattr(th.autograd, "grad")
+    network, inputs = build("agent's")
+    features = GradientFeatures(network, inputs[:1])
+    taken = features(inputs, th.as_tensor(ACTIONS)).dense()[:, 0]
+    th.testing.assert_close(taken, features(inputs).dense()[range(6), ACTIONS])
 
 
 @pytest.mark.parametrize("name", ["mlp", "small cnn", "dilated"])

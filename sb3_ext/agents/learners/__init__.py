@@ -7,13 +7,7 @@ import torch as th
 from sb3_ext.agents.learners.adam import wake_all_rows
 from sb3_ext.agents.learners.autograd import Learner
 from sb3_ext.agents.learners.compiled import CompiledLearner
-from sb3_ext.networks import CPU
-
-# torch has no public way to ask whether a module, a parameter or an optimiser has hooks.
-_HOOKS = (
-    *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
-    *("_post_accumulate_grad_hooks", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"),
-)
+from sb3_ext.networks import CPU, has_hooks
 
 
 def make_learner(
@@ -31,7 +25,3 @@ def make_learner(
     if kind is Learner:
         wake_all_rows(optimizer, learner.parameters[0])
     return learner
-
-
-def has_hooks(part: Any) -> bool:
-    return any(getattr(part, name, None) for name in _HOOKS)

@@ -20,16 +20,19 @@ def pack(tensors: list[Any]) -> np.ndarray:
     return block.numpy()
 
 
+def treats_alike(optimizer: th.optim.Optimizer, parameters: list[Any]) -> bool:
+    """Whether ``optimizer`` trains just these, with one set of settings, and has stepped each as often."""
+    first, *others = optimizer.param_groups
+    counts = {float(optimizer.state.get(p, {}).get("step", 0)) for p in parameters}
+    has_all = not others and list(map(id, first["params"])) == list(map(id, parameters))
+    return has_all and len(counts) == 1 and all(p.requires_grad for p in parameters)
+
+
 def is_plain_adam(optimizer: th.optim.Optimizer, parameters: list[Any]) -> bool:
     """Whether ``optimizer`` is Adam with no variation, and has treated all of ``parameters`` alike."""
-    if type(optimizer) is not th.optim.Adam or len(optimizer.param_groups) > 1:
+    if type(optimizer) is not th.optim.Adam or not treats_alike(optimizer, parameters):
         return False
-    settings = optimizer.param_groups[0]
-    if settings["weight_decay"] or settings["amsgrad"] or settings["maximize"]:
-        return False
-    counts = {float(optimizer.state.get(p, {}).get("step", 0)) for p in parameters}
-    has_all = list(map(id, settings["params"])) == list(map(id, parameters))
-    return has_all and len(counts) == 1 and all(p.requires_grad for p in parameters)
+    return not any(map(optimizer.param_groups[0].get, ("weight_decay", "amsgrad", "maximize")))
 
 
 class PackedAdam:

@@ -15,6 +15,7 @@ from torch import nn
 
 from sb3_ext.agents.learners.adam import PackedAdam, is_plain_adam, pack, wake_all_rows
 from sb3_ext.agents.learners.autograd import Learner, clip_members_, members_first
+from sb3_ext.agents.learners.rmsprop import PackedRMSprop, is_plain_rmsprop
 from sb3_ext.agents.policies import EnsembleQNetwork
 from sb3_ext.agents.targets import Backup, Steps
 from sb3_ext.compiled import mlp, update
@@ -102,7 +103,7 @@ class CompiledLearner(Learner):
 
     def _step(self, max_norm: float, anchors: Any, pull: float) -> None:
         gradient, touched = self._gradient, self._touched[: self._n_rows]
-        if self._adam is None:
+        if self._packed is None:
             for parameter, own in zip(self.parameters, self._gradients, strict=True):
                 parameter.grad = own if parameter.requires_grad else None
             self._descend(max_norm, anchors, pull)
@@ -115,7 +116,7 @@ class CompiledLearner(Learner):
         # No member can be over the limit if all of them together are under it.
         if vectors.squared_length(gradient, self._row_size, touched) > max_norm**2:
             self._clip(max_norm)
-        self._adam.step(gradient, touched, self._changed)
+        self._packed.step(gradient, touched, self._changed)
 
     def _clip(self, max_norm: float) -> None:
         first, *others = (own.numpy() for own in self._gradients)
@@ -145,9 +146,11 @@ class CompiledLearner(Learner):
         )
         self._versions = None
         self._touched, self._changed = np.zeros(self.online.features_dim, bool), np.ones(self._n_rows, bool)
-        self._adam = None
+        self._packed: PackedAdam | PackedRMSprop | None = None
         if is_plain_adam(self.optimizer, self.parameters):
-            self._adam = PackedAdam(self.optimizer, self._weights, self._n_rows, self._row_size)
+            self._packed = PackedAdam(self.optimizer, self._weights, self._n_rows, self._row_size)
+        elif is_plain_rmsprop(self.optimizer, self.parameters):
+            self._packed = PackedRMSprop(self.optimizer, self._weights)
         else:
             wake_all_rows(self.optimizer, self.parameters[0])
         extractor: Any = self.online.features_extractor

@@ -66,13 +66,6 @@ class Shortcut:
 
 
 def _head_of(features: GradientFeatures) -> list[Any]:
-    """The linear layers, if the network is a scaler, an extractor with nothing to train, and a ReLU MLP."""
-    if type(features.network) is not nn.Sequential or len(features.network) < 3:
-        return []
-    _, _, *head = features.network
-    linears: list[Any] = head[::2]
-    if [type(layer) for layer in head] != [*[nn.Linear, nn.ReLU] * (len(head) // 2), nn.Linear]:
-        return []
-    size = sum((layer.in_features + 1) * layer.out_features for layer in linears)
-    is_whole = features.layers == linears and features.size == size
-    return linears if is_whole and all(layer.bias is not None for layer in linears) else []
+    """Its ReLU MLP, if that is all there is to train, and is of torch's own layers with biases."""
+    is_usual = all(type(layer) is nn.Linear and layer.bias is not None for layer in features.mlp)
+    return features.mlp if is_usual else []

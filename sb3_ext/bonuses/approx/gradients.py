@@ -3,15 +3,16 @@
 import copy
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
+import numpy as np
 import torch as th
 from torch import nn
 from torch.func import functional_call, jacrev, vmap
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves, tree_map
 
-from sb3_ext.networks import InputLinear, Inputs
+from sb3_ext.networks import InputLinear, Inputs, has_hooks
 
 # A batch is worked through in pieces whose features and temporaries hold about this many floats.
 MAX_CHUNK_FLOATS = 2**24
@@ -62,16 +63,14 @@ class Features(NamedTuple):
         factor = (squares**-0.5)[:, :, None]
         return Features([Block(x, s * factor) for x, s in self.blocks])
 
-    def compact(self) -> tuple[th.Tensor, "Features"]:
-        """The places in phi that any row or action uses, and ``dense()[:, :, places]`` in factors."""
-        places, blocks, start = [], [], 0
+    def arrays(self, *matrices: th.Tensor) -> Iterator[list[np.ndarray]]:
+        """Each block's inputs and signals, then views of its rows of each matrix: (in, out, ...)."""
+        start, arrays = 0, [matrix.numpy() for matrix in matrices]
         for x, s in self.blocks:
-            inputs, outputs = x.any(0).nonzero(), s.flatten(0, 1).any(0).nonzero()
-            if len(inputs) and len(outputs):
-                places.append((start + inputs * s.shape[2] + outputs.T).flatten())
-                blocks.append(Block(x[:, inputs[:, 0]], s[:, :, outputs[:, 0]]))
-            start += x.shape[1] * s.shape[2]
-        return (th.cat(places), Features(blocks)) if blocks else (th.arange(start, device=x.device), self)
+            end = start + x.shape[1] * s.shape[2]
+            views = (array[start:end].reshape(x.shape[1], s.shape[2], *array.shape[1:]) for array in arrays)
+            yield [x.contiguous().numpy(), s.contiguous().numpy(), *views]
+            start = end
 
     def _split(self, matrix: th.Tensor) -> Iterator[tuple[Block, th.Tensor]]:
         start = 0
@@ -103,7 +102,6 @@ class GradientFeatures(nn.Module):
 
     def __init__(self, network: nn.Module, example: Inputs) -> None:
         super().__init__()
-        self._source = (network,)  # in a tuple, so that it is not saved as a part of this module
         self.network = copy.deepcopy(network).eval()
         self.layers = _plain_layers(self.network, example)
         covered = {id(p) for layer in self.layers for p in layer.parameters()}
@@ -112,6 +110,8 @@ class GradientFeatures(nn.Module):
         if not self.layers and not self._other_names:
             raise ValueError("gradient features need a network with trainable parameters")
         self.network.requires_grad_(False)
+        self._copied = list(zip(_tensor_places(self.network), _tensor_places(network), strict=True))
+        self.mlp = [] if self._other_names else _final_mlp(self.network, self.layers)
         blocks = self(example).blocks
         self.size = sum(x.shape[1] * s.shape[2] for x, s in blocks)
         self.n_actions: int = blocks[0].signals.shape[1]
@@ -124,12 +124,8 @@ class GradientFeatures(nn.Module):
 
     def refresh(self) -> None:
         """Copy the source network's present weights."""
-        own, source = self.network, self._source[0]
-        pairs = zip(
-            [*own.parameters(), *own.buffers()], [*source.parameters(), *source.buffers()], strict=True
-        )
-        for mine, theirs in pairs:
-            mine.data.copy_(theirs.data)
+        for mine, theirs in self._copied:
+            getattr(*mine).data.copy_(getattr(*theirs).data)
 
     def chunks(self, inputs: Inputs) -> Iterator[Inputs]:
         """``inputs`` in pieces whose features fit in bounded memory."""
@@ -142,6 +138,8 @@ class GradientFeatures(nn.Module):
 
     def forward(self, inputs: Inputs, actions: th.Tensor | None = None) -> Features:
         """phi of every action, or of only the given one for each row (an action axis of length 1)."""
+        if self.mlp:
+            return Features(self._mlp_blocks(inputs, actions))
         blocks = self._fast_blocks(inputs, actions) if self.layers else []
         if self._other_names:
             gradients = autodiff_gradients(self.network, self._other_names, inputs)
@@ -149,6 +147,20 @@ class GradientFeatures(nn.Module):
                 gradients = gradients.take_along_dim(actions[:, None, None], dim=1)
             blocks.append(_whole(gradients))
         return Features(blocks)
+
+    @th.no_grad()
+    def _mlp_blocks(self, inputs: Inputs, actions: th.Tensor | None) -> list[Block]:
+        """The same by hand, since on a few rows autograd's bookkeeping takes most of the time."""
+        scaler, extractor, *_ = cast(nn.Sequential, self.network)
+        seen = [extractor(scaler(inputs))]
+        for layer in self.mlp[:-1]:
+            seen.append(layer(seen[-1]).relu_())
+        columns = th.eye(self.mlp[-1].out_features, dtype=seen[0].dtype, device=seen[0].device)
+        signals = [columns.repeat(len(seen[0]), 1, 1) if actions is None else columns[actions, None]]
+        for layer, x in zip(self.mlp[:0:-1], seen[:0:-1], strict=True):
+            weight = layer.weight.T if isinstance(layer, InputLinear) else layer.weight
+            signals.insert(0, (signals[0] @ weight).mul_(x.sign()[:, None]))
+        return list(map(_block, self.mlp, seen, signals))
 
     def _fast_blocks(self, inputs: Inputs, actions: th.Tensor | None) -> list[Block]:
         seen: dict[nn.Module, tuple[th.Tensor, th.Tensor]] = {}
@@ -187,6 +199,22 @@ def _block(layer: Any, inputs: th.Tensor, signals: th.Tensor) -> Block:
 
 def _whole(gradients: th.Tensor) -> Block:
     return Block(gradients.new_ones(len(gradients), 1), gradients)
+
+
+def _tensor_places(network: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Where each parameter and buffer is held. The tensor there may be replaced, as by ``to``."""
+    paths = (name.rpartition(".") for name, _ in (*network.named_parameters(), *network.named_buffers()))
+    return [(network.get_submodule(owner), name) for owner, _, name in paths]
+
+
+def _final_mlp(network: nn.Module, layers: list[nn.Module]) -> list[Any]:
+    """``layers``, if the network is a scaler, an extractor, and then just those with ReLUs between them."""
+    if type(network) is not nn.Sequential or len(network) < 3 or len(network) % 2 == 0:
+        return []
+    _, _, *head = network
+    is_mlp = head[::2] == layers and all(type(layer) is nn.ReLU for layer in head[1::2])
+    is_plain = not any(isinstance(part, nn.Conv2d) or has_hooks(part) for part in (network, *head))
+    return layers if is_mlp and is_plain else []
 
 
 def _run_with_hook(network: nn.Module, layers: list[nn.Module], hook: Any, inputs: Inputs) -> th.Tensor:

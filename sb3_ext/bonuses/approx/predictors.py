@@ -8,12 +8,11 @@ from torch import nn
 
 from sb3_ext.bonuses.approx.gradients import Features
 from sb3_ext.bonuses.base import SavesOptimisers
+from sb3_ext.compiled import sgd_predictor
+from sb3_ext.compiled.steps import rmsprop_settings
 
 # The ridge predictor's covariance has this many rows and columns at most: 800 MB.
 MAX_RIDGE_FEATURES = 10_000
-# Far below RMSprop's eps squared. Denormals, and torch's square roots of zero, are several times slower.
-SQUARES_FLOOR = 1e-30
-FLOOR_INTERVAL = 128
 
 
 class Predictor(SavesOptimisers):
@@ -71,8 +70,8 @@ class RidgePredictor(Predictor):
 class SGDPredictor(Predictor):
     """One RMSprop step on the mean squared error of each batch.
 
-    In a ReLU network, about nine tenths of a few pairs' features are zero. Their rows of the gap are
-    neither read nor moved, which is exact. The optimiser only holds the state, and is saved as usual.
+    In a ReLU network, nine tenths or more of a pair's features are zero. On the CPU, their rows of the gap
+    are neither read nor moved, which is exact. The optimiser's state then gains each row's last step.
     """
 
     def __init__(self, n_features: int, k: int, target_noise: float, learning_rate: float) -> None:
@@ -80,33 +79,41 @@ class SGDPredictor(Predictor):
         self.optimiser = th.optim.RMSprop([self.gap], lr=learning_rate)
 
     def errors(self, features: Features) -> th.Tensor:
-        places, used = features.compact()
-        if 3 * len(places) > len(self.gap):
-            return features.times(self.gap)  # copying so many rows would cost more than it saves
-        return used.times(self.gap.index_select(0, places))
+        if not self._is_compiled():
+            return super().errors(features)
+        errors = self.gap.new_zeros(*features.blocks[0].signals.shape[:2], self.gap.shape[1])
+        for inputs, signals, gap in features.arrays(self.gap):
+            sgd_predictor.add_errors(inputs, signals, gap, errors.numpy())
+        return errors
 
     def update(self, features: Features) -> None:
-        places, used = features.compact()
-        rows = self.gap.index_select(0, places)
-        errors = self.with_noise(used.times(rows))
-        gradient = th.zeros_like(rows)
-        used.add_to(gradient, errors * (2 / errors.numel()))
+        errors = self.with_noise(self.errors(features))
+        step = self._sparse_step if self._is_compiled() else self._dense_step
+        step(features, errors * (2 / errors.numel()))
 
-        settings, all_squares = self.optimiser.param_groups[0], self._decayed_squares()
-        squares = all_squares.index_select(0, places)
-        all_squares.index_copy_(0, places, squares.addcmul_(gradient, gradient, value=1 - settings["alpha"]))
-        rows.addcdiv_(gradient, squares.sqrt_().add_(settings["eps"]), value=-settings["lr"])
-        self.gap.index_copy_(0, places, rows)
+    def _is_compiled(self) -> bool:
+        return self.gap.is_cpu and self.gap.dtype == th.float32
 
-    def _decayed_squares(self) -> th.Tensor:
-        """Count a step, and return RMSprop's mean squared gradients as a zero gradient would leave them."""
-        state = self.optimiser.state[self.gap]
+    def _sparse_step(self, features: Features, slopes: th.Tensor) -> None:
+        state, settings = self.optimiser.state[self.gap], rmsprop_settings(self.optimiser.param_groups[0])
         if not state:
             state.update(step=th.zeros(()), square_avg=th.zeros_like(self.gap))
-        if state["step"] % FLOOR_INTERVAL == 0:
-            state["square_avg"].clamp_(min=SQUARES_FLOOR)
+        if "row_steps" not in state:
+            state["row_steps"] = th.full((len(self.gap),), float(state["step"]))
         state["step"] += 1
-        return state["square_avg"].mul_(self.optimiser.param_groups[0]["alpha"])
+        count, rows = int(state["step"]), slopes[:, 0].numpy()
+        for x, s, gap, squares, last in features.arrays(self.gap, state["square_avg"], state["row_steps"]):
+            sgd_predictor.step(x, s[:, 0], rows, gap, squares, last, count, settings)
+
+    def _dense_step(self, features: Features, slopes: th.Tensor) -> None:
+        state = self.optimiser.state[self.gap]
+        if "row_steps" in state:
+            missed = float(state["step"]) - state.pop("row_steps")[:, None]
+            state["square_avg"] *= self.optimiser.param_groups[0]["alpha"] ** missed
+        self.gap.grad = th.zeros_like(self.gap)
+        features.add_to(self.gap.grad, slopes)
+        self.optimiser.step()
+        self.gap.grad = None
 
 
 class ProjectionPredictor(Predictor):
