@@ -37,6 +37,11 @@ def test_a_signature_has_every_argument_with_the_default_in_force(name):
     assert [n for n, value in settings.items() if n not in resolved and shown[n] not in (None, value)] == []
 
 
+def test_a_run_from_before_rewards_were_averaged_is_outdated_by_averaging():
+    assert changed_defaults({"bounded": True}, {"bounded": True, "average_rewards": True})
+    assert not changed_defaults({"bounded": True}, {"bounded": True, "average_rewards": False})
+
+
 def test_moving_one_of_our_classes_retrains_nothing():
     def changed(before, after):
         return changed_defaults({"activation_fn": before}, {"activation_fn": after})

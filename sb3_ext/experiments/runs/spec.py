@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
@@ -110,6 +110,14 @@ class RunSpec:
         for name in ("seed", "env"):
             if name in self.agent_args:
                 raise ValueError(f"{name} belongs to the run and cannot be an agent argument")
+
+    def cut(self, limit: Budget) -> "RunSpec":
+        """The start of this run, up to ``limit``. Its schedules span what they did."""
+        pairs = (self.budget.steps, limit.steps), (self.budget.episodes, limit.episodes)
+        budget = Budget(*(min(filter(None, pair), default=None) for pair in pairs))
+        if budget == self.budget:
+            return self
+        return replace(self, budget=budget, full_budget=self.full_budget or self.budget)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data. A run's folder is named by a hash of it, so an unused field is left out."""

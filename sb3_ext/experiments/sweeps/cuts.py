@@ -60,15 +60,7 @@ def with_seeds(experiment: Experiment, count: int) -> Experiment:
 
 def with_limit(experiment: Experiment, limit: Budget) -> Experiment:
     """End each run by ``limit``. Schedules still span the file's budget, so it starts as a full run."""
-
-    def limited(run: Run) -> Run:
-        full = run.spec.budget
-        budget = Budget(_least(full.steps, limit.steps), _least(full.episodes, limit.episodes))
-        return (
-            run if budget == full else replace(run, spec=replace(run.spec, budget=budget, full_budget=full))
-        )
-
-    cut = _mapped(experiment, lambda runs: map(limited, runs))
+    cut = _mapped(experiment, lambda runs: (replace(run, spec=run.spec.cut(limit)) for run in runs))
     return experiment if cut == experiment else _noting(_measuring_by(cut, limit.steps), f"cut at {limit}")
 
 
@@ -96,7 +88,8 @@ def _quick_run(run: Run, overrides: dict[str, Any]) -> Run:
     budget, seed = Budget(steps=QUICK_STEPS), 1 if run.setting else 0
     if spec.eval_every:
         spec = replace(spec, eval_every=QUICK_STEPS, curve_episodes=1)
-    return replace(run, spec=replace(spec, seed=seed, agent_args=nest(items), budget=budget, eval_episodes=1))
+    spec = replace(spec, budget=budget, full_budget=None)
+    return replace(run, spec=replace(spec, seed=seed, agent_args=nest(items), eval_episodes=1))
 
 
 def _mapped(experiment: Experiment, change: Callable[[list[Run]], Iterable[Run]]) -> Experiment:
@@ -142,7 +135,3 @@ def _noting(experiment: Experiment, note: str) -> Experiment:
     look = experiment.look
     look = replace(look, title=f"{look.title} ({note})") if look.title else look
     return replace(experiment, title=f"{experiment.title} ({note})", look=look)
-
-
-def _least(*limits: int | None) -> int | None:
-    return min(filter(None, limits), default=None)

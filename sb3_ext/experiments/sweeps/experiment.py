@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -104,6 +104,10 @@ class _Tuning(NamedTuple):
     environments: list[str]
     search: Search = Search()
     is_shared: bool = False
+    limit: Budget | None = None
+
+    def shortened(self, run: Run) -> Run:
+        return replace(run, spec=run.spec.cut(self.limit)) if self.limit else run
 
 
 def shipped_experiments() -> dict[str, Path]:
@@ -184,7 +188,7 @@ def _parse(data: dict[str, Any], path: Path, more_agents: Sequence[dict[str, Any
         runs=[run for run in runs if not run.setting],
         band=check_choice("band", data.get("band", DEFAULT_BAND), BANDS),
         scaling=_scaling(data, metrics, {task.label: task.fields["env_args"] for task in tasks}),
-        trials=[run for run in runs if run.setting],
+        trials=[tuning.shortened(run) for run in runs if run.setting],
         tuning_metrics=tuning.metrics,
         quick_args=quick_args,
         shares_tuning=tuning.is_shared,
@@ -200,7 +204,7 @@ def _tuning(data: dict[str, Any], metrics: list[Metric], labels: list[str]) -> _
         return _Tuning([], [], labels)
     table = get(data, "tuning", dict)
     with naming("tuning"):
-        _check_keys(table, ("seeds", "metrics", "shared", "environments", "samples", "search_seed"))
+        _check_keys(table, ("seeds", "steps", "metrics", "shared", "environments", "samples", "search_seed"))
         is_shared = check_flag("shared", table.get("shared", False))
         if "environments" in table and not is_shared:
             raise ValueError("environments needs shared = true, or the others would have no setting")
@@ -211,7 +215,8 @@ def _tuning(data: dict[str, Any], metrics: list[Metric], labels: list[str]) -> _
             check_integer("samples", table.get("samples", Search().samples), 1, MAX_RUNS),
             check_integer("search_seed", table.get("search_seed", Search().seed), 0, MAX_SEED),
         )
-        return _Tuning(_seeds(table), _metrics(table, [str(metrics[0])]), chosen, search, is_shared)
+        limit = Budget(steps=table["steps"]) if "steps" in table else None
+        return _Tuning(_seeds(table), _metrics(table, [str(metrics[0])]), chosen, search, is_shared, limit)
 
 
 def _look(data: dict[str, Any], labels: list[str]) -> Look:

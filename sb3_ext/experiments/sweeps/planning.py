@@ -198,9 +198,9 @@ def run_folder(run: Run, resolved: RunSpec) -> Path:
 def changed_defaults(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
     """An argument that only one of them has was added or removed by an upgrade, which changes no result.
 
-    The exceptions are the switches that ask for the first release's agents.
+    The exceptions are the switches that ask for earlier agents.
     """
-    old = first_release_switches(saved) | dict(flatten(saved))
+    old = {"average_rewards": False} | first_release_switches(saved) | dict(flatten(saved))
     return [
         name
         for name, value in flatten(current)

@@ -53,6 +53,17 @@ def test_only_keeps_all_of_a_kind_that_is_not_named(full):
     assert cuts.only(full, ["dqn", "chain"]).runs == cut.runs
 
 
+def test_tuning_runs_may_be_only_the_start_of_the_reported_ones(full, tmp_path):
+    (tmp_path / "short.toml").write_text(FILE.replace("tuning.seeds", "tuning.steps = 950\ntuning.seeds"))
+    short = load_experiment(tmp_path / "short.toml")
+    assert short.runs == full.runs
+    for experiment, steps in ((short, 950), (cuts.with_limit(short, Budget(steps=200)), 200)):
+        assert {(r.spec.budget.steps, r.spec.full_budget.steps) for r in experiment.trials} == {(steps, 1000)}
+    (tmp_path / "short.toml").write_text(FILE.replace("tuning.seeds", "tuning.steps = 0\ntuning.seeds"))
+    with pytest.raises(ValueError, match="tuning: steps must be"):
+        load_experiment(tmp_path / "short.toml")
+
+
 def test_a_limit_is_named_in_the_title_and_the_metric_unless_it_cuts_nothing(full):
     cut = cuts.with_limit(full, Budget(steps=200))
     assert {run.spec.budget for run in (*cut.runs, *cut.trials)} == {Budget(steps=200)}
