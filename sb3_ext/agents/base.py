@@ -36,7 +36,19 @@ READING_SETTINGS = ("n_steps", "gamma", "recent_fraction", "recent_steps", "dist
 
 
 class BaseDQN(DQNSettings):
-    """What every deep agent shares. ``DQNSettings`` describes its arguments."""
+    """What every deep agent shares. ``DQNSettings`` describes its arguments.
+
+    Settings may be changed, layers frozen and the model copied, as on stock DQN. Beyond that:
+
+    - After a change to epsilon's settings or ``exploration_schedule``, on the model or in ``load``, its
+      schedule starts again at the next ``learn``.
+    - A new layer, optimiser or hook is used from the next ``learn``, or within 500 updates if a callback
+      put it there. Hooks and other kinds of layer switch to autograd, which is slower, and alone leaves a
+      ``.grad``. Q_novel has its own ``policy.novelty_optimizer``.
+    - Training does not call ``predict``, ``q_net.forward`` or the buffer's ``sample``, so ``learn`` warns
+      if they are overridden.
+    - The buffer's ``observations`` are a read-only copy, so use ``add``. Its ``rewards`` may be rewritten.
+    """
 
     policy_aliases: ClassVar[dict[str, Any]] = {
         "MlpPolicy": MlpPolicy,
