@@ -30,7 +30,7 @@ MARGIN = 3.0
 MAX_SHORT_OBSERVATION = 16
 SHORT_OBSERVATION_DEFAULTS = {
     "n_members": 10,
-    "train_freq": 4,
+    "train_freq": 2,
     "cut_trace": 0.8,
     "gamma": 0.995,
     "recent_fraction": 0.0,
@@ -65,7 +65,7 @@ class BootstrappedDQN(TaskValueCore):
       a Huber loss, and V(s') is clipped to within 3 units of what the rewards seen allow.
     - A prior must be as large as the values at stake, so values are in units of the largest reward.
     - Small rewards must not outweigh the hope of an unseen one. So a unit is at least 25 ordinary steps'
-      rewards and, until an episode has ended with a reward, at least 1, or 15 if steps cost.
+      rewards and, until an ending has paid more than any other step, at least 1, or 15 if steps cost.
     - Other members' failures would wipe out a member's optimism, so a run's trace stops at an action
       that the member would not take, and that did worse.
     - Where a step can be undone, a member would pace on the spot: hence ``loop_penalty`` and advantages.
@@ -83,7 +83,7 @@ class BootstrappedDQN(TaskValueCore):
     :param average_rewards: where one transition has paid different rewards, each member learns from their
         mean plus its own multiple of their standard error. Otherwise lucky draws set the unit and the best
         episodes, and drown a distant reward
-    :param train_freq: 4 if an observation has at most 16 numbers. There are then 10 members, ``gamma`` is
+    :param train_freq: 2 if an observation has at most 16 numbers. There are then 10 members, ``gamma`` is
         0.995, ``cut_trace`` 0.8 and ``recent_fraction`` 0, and ``predict`` uses averaged weights
     :param advantage_coef: half of it applies until some episode has repeated a step
     :param loop_cost: it applies only once some episode has done better than another, and then turns

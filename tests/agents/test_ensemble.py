@@ -200,6 +200,8 @@ def test_the_unit_allows_for_rewards_not_yet_seen():
     assert unit([0, -0.1, -0.1]) == 15
     assert unit([-2, -2, -2]) == 50
     assert unit([0, 0, 0], (1e-6, True)) == 1e-6
+    assert unit([0, -0.1, -0.1], (1, False), (1, True)) == 15  # paid on the last step, but not for ending
+    assert unit([0, -0.1, -0.1], (1, False), (3, True)) == 3
     assert unit([0, 0, 0], (300, False)) == 300
 
 

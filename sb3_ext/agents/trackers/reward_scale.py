@@ -100,7 +100,8 @@ class PriorScale(RewardScale):
     def _least_unit(self) -> float:
         going, ending = self._extremes
         hoped = HOPED_REWARD_WITH_COSTS if min([0, *going]) < 0 else HOPED_REWARD
-        has_reached_goal = max([0, *ending]) > 0
+        # An ordinary reward that happens to fall on the last step is no goal.
+        has_reached_goal = max([0, *ending]) > max([0, *going])
         return max(ORDINARY_STEPS * self._ordinary, 0 if has_reached_goal else hoped)
 
     def get_extra_state(self) -> dict[str, Any]:
