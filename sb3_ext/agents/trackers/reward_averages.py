@@ -6,6 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from sb3_ext.buffers import TransitionBuffer
+from sb3_ext.memory import check_memory
+
+# What a transition takes if it never repeats.
+BYTES_EACH = 260
 
 
 @dataclass(slots=True)
@@ -41,10 +45,12 @@ class RewardAverages:
     """
 
     def __init__(self, buffer: TransitionBuffer) -> None:
+        size = buffer.keys.size
+        check_memory(f"averaging {size:,} rewards", size * BYTES_EACH, "lower buffer_size")
         self.buffer = buffer
         self.so_far = np.zeros_like(buffer.rewards)
         self._added = np.zeros_like(buffer.rewards)
-        self._of_index = np.full(buffer.keys.size, None)
+        self._of_index = np.full(size, None)
         self._by_key: dict[int, _Repeats] = {}
         self._has_noise = False
 

@@ -69,7 +69,7 @@ class Features(NamedTuple):
         for x, s in self.blocks:
             end = start + x.shape[1] * s.shape[2]
             views = (array[start:end].reshape(x.shape[1], s.shape[2], *array.shape[1:]) for array in arrays)
-            yield [x.contiguous().numpy(), s.contiguous().numpy(), *views]
+            yield [x.contiguous().numpy(force=True), s.contiguous().numpy(force=True), *views]
             start = end
 
     def _split(self, matrix: th.Tensor) -> Iterator[tuple[Block, th.Tensor]]:
