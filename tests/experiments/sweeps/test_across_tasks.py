@@ -204,9 +204,9 @@ def test_light_heatmaps_are_on_white(hardexplore):
 
 
 def test_the_field_ships_runs_that_todays_defaults_would_make(hardexplore):
-    agents = ["approx-rnd", "rnd", "noveld", "e3b", "dqn", "ppo", "ppo-noveld"]
-    printed = hardexplore(f"run field --dry-run --seeds 1 --only Chain --only {' --only '.join(agents)}").out
-    assert "Runs: 55 from the stored results\n" in printed  # 48 of them are tuning
+    printed = hardexplore("run field --dry-run --only Chain --only CartPole").out
+    assert "Runs: 90 from the stored results\n" in printed  # 48 of them are tuning
+    assert len(load_experiment("field").stored.read_text().splitlines()) == 48 + 12 * 21
     assert len(load_experiment("field").scores) == 12
 
 
