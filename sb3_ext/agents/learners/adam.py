@@ -10,6 +10,8 @@ from sb3_ext.compiled.steps import adam_step
 
 # A row's momentum counts as spent once it has faded to this share.
 SPENT = 1e-8
+# Settings of Adam or RMSprop that the kernels do not have.
+VARIATIONS = ("weight_decay", "maximize", "amsgrad", "momentum", "centered")
 
 
 def pack(tensors: list[Any]) -> np.ndarray:
@@ -20,19 +22,27 @@ def pack(tensors: list[Any]) -> np.ndarray:
     return block.numpy()
 
 
-def treats_alike(optimizer: th.optim.Optimizer, parameters: list[Any]) -> bool:
-    """Whether ``optimizer`` trains just these, with one set of settings, and has stepped each as often."""
-    first, *others = optimizer.param_groups
-    counts = {float(optimizer.state.get(p, {}).get("step", 0)) for p in parameters}
-    has_all = not others and list(map(id, first["params"])) == list(map(id, parameters))
-    return has_all and len(counts) == 1 and all(p.requires_grad for p in parameters)
+def packed_state(optimizer: th.optim.Optimizer, *moments: str) -> list[np.ndarray]:
+    """The step counts and then each moment, packed. They start at zero.
+
+    Do not ask before the first step, since an optimiser that has no state counts as untrained.
+    """
+    states, parameters = optimizer.state, optimizer.param_groups[0]["params"]
+    for p in parameters:
+        states[p] = states[p] or {"step": th.zeros(()), **{name: th.zeros_like(p) for name in moments}}
+    return [pack([states[p][name] for p in parameters]) for name in ("step", *moments)]
 
 
-def is_plain_adam(optimizer: th.optim.Optimizer, parameters: list[Any]) -> bool:
-    """Whether ``optimizer`` is Adam with no variation, and has treated all of ``parameters`` alike."""
-    if type(optimizer) is not th.optim.Adam or not treats_alike(optimizer, parameters):
+def is_plain(optimizer: th.optim.Optimizer, kind: type, parameters: list[Any]) -> bool:
+    """Whether ``optimizer`` is of this kind with no variation, and has treated all ``parameters`` alike."""
+    if type(optimizer) is not kind or len(optimizer.param_groups) > 1:
         return False
-    return not any(map(optimizer.param_groups[0].get, ("weight_decay", "amsgrad", "maximize")))
+    settings = optimizer.param_groups[0]
+    if any(map(settings.get, VARIATIONS)):
+        return False
+    counts = {float(optimizer.state.get(p, {}).get("step", 0)) for p in parameters}
+    has_all = list(map(id, settings["params"])) == list(map(id, parameters))
+    return has_all and len(counts) == 1 and all(p.requires_grad for p in parameters)
 
 
 class PackedAdam:
@@ -64,20 +74,10 @@ class PackedAdam:
         )
 
     def _bind(self) -> None:
-        """Not before the first step, since an optimiser that has no state counts as untrained."""
         states, group = self._optimizer.state, self._optimizer.param_groups[0]
-        parameters = group["params"]
-        for p in parameters:
-            states[p] = states[p] or {
-                "step": th.zeros(()),
-                "exp_avg": th.zeros_like(p),
-                "exp_avg_sq": th.zeros_like(p),
-            }
-        self._counts, self._first, self._second = (
-            pack([states[p][name] for p in parameters]) for name in ("step", "exp_avg", "exp_avg_sq")
-        )
+        self._counts, self._first, self._second = packed_state(self._optimizer, "exp_avg", "exp_avg_sq")
         count = int(self._counts.item(0))
-        last = states[parameters[0]].setdefault("row_steps", th.full((self._n_rows,), float(count)))
+        last = states[group["params"][0]].setdefault("row_steps", th.full((self._n_rows,), float(count)))
         self._row_steps = last.numpy()
         has_momentum = self._first[: self._n_rows * self._row_size].reshape(-1, self._row_size).any(1)
         is_awake = has_momentum & (self._row_steps == count)

@@ -13,9 +13,9 @@ import torch as th
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from torch import nn
 
-from sb3_ext.agents.learners.adam import PackedAdam, is_plain_adam, pack, wake_all_rows
+from sb3_ext.agents.learners.adam import PackedAdam, is_plain, pack, wake_all_rows
 from sb3_ext.agents.learners.autograd import Learner, clip_members_, members_first
-from sb3_ext.agents.learners.rmsprop import PackedRMSprop, is_plain_rmsprop
+from sb3_ext.agents.learners.rmsprop import PackedRMSprop
 from sb3_ext.agents.policies import EnsembleQNetwork
 from sb3_ext.agents.targets import Backup, Steps
 from sb3_ext.compiled import mlp, update
@@ -147,9 +147,9 @@ class CompiledLearner(Learner):
         self._versions = None
         self._touched, self._changed = np.zeros(self.online.features_dim, bool), np.ones(self._n_rows, bool)
         self._packed: PackedAdam | PackedRMSprop | None = None
-        if is_plain_adam(self.optimizer, self.parameters):
+        if is_plain(self.optimizer, th.optim.Adam, self.parameters):
             self._packed = PackedAdam(self.optimizer, self._weights, self._n_rows, self._row_size)
-        elif is_plain_rmsprop(self.optimizer, self.parameters):
+        elif is_plain(self.optimizer, th.optim.RMSprop, self.parameters):
             self._packed = PackedRMSprop(self.optimizer, self._weights)
         else:
             wake_all_rows(self.optimizer, self.parameters[0])
