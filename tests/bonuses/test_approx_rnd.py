@@ -64,6 +64,10 @@ def test_sgd_takes_the_step_that_autograd_takes():
         (bonus.gradients(rows).dense()[[0, 1], actions] @ gap).square().mean().backward()
         optimiser.step()
         th.testing.assert_close(bonus.predictor.gap, gap.detach())
+        saved = copy.deepcopy(bonus.predictor.optimiser.state_dict())
+        state = saved["state"][0]
+        state["square_avg"] *= 0.99 ** (state["step"] - state.pop("row_steps"))[:, None]  # decay still due
+        th.testing.assert_close(saved, optimiser.state_dict())
 
 
 @pytest.mark.parametrize("changes_path", [False, True], ids=["compiled", "as on a GPU and back"])
@@ -72,12 +76,12 @@ def test_sgd_skips_the_unused_features_without_changing_any_step(changes_path):
     bonus = ApproxRND(network, th.zeros(1, 30), predictor="sgd", k=3, unit_length=False)
     gap = bonus.predictor.gap.clone().requires_grad_()
     optimiser = th.optim.RMSprop([gap], lr=0.01)
-    for step in range(100):
+    for step in range(140):
         bonus.predictor._is_compiled = lambda step=step: not changes_path or step // 25 % 2 == 0
         rows, actions = th.eye(30)[th.randint(30, (2,))], th.randint(2, (2,))
         for batch in (rows, th.randn(9, 30)):  # by the loop, and by BLAS
             expected = bonus.gradients(batch).dense() @ gap.detach()
-            th.testing.assert_close(bonus.errors(batch), expected, atol=2e-4, rtol=0)
+            th.testing.assert_close(bonus.errors(batch), expected, atol=1e-4, rtol=0)
         bonus.update(rows, actions, rows)
         bonus.load_state_dict(copy.deepcopy(bonus.state_dict()))
         optimiser.zero_grad()
