@@ -144,10 +144,11 @@ class ApproxRND(Bonus):
         return features.unit_length() if self.unit_length else features
 
     def _fit(self, observations: Inputs, actions: th.Tensor) -> None:
-        features = self._features(observations, actions)
+        features, errors = self._features(observations, actions), None
         if self.error_moments is not None:
-            self.error_moments.update(self.predictor.errors(features).square().mean(2).flatten())
-        self.predictor.update(features)
+            errors = self.predictor.errors(features)
+            self.error_moments.update(errors.square().mean(2).flatten())
+        self.predictor.update(features, errors)
 
     def _score(self, squared_error: th.Tensor) -> th.Tensor:
         if self.error_moments is None:

@@ -27,8 +27,8 @@ class Predictor(SavesOptimisers):
         """The signed errors (W - V) phi, shaped (batch, actions, k)."""
         return features.times(self.gap)
 
-    def update(self, features: Features) -> None:
-        """Fit the given pairs, whose action axis has length 1."""
+    def update(self, features: Features, errors: th.Tensor | None = None) -> None:
+        """Fit the given pairs, whose action axis has length 1. Give their ``errors``, if they are known."""
         raise NotImplementedError
 
     def with_noise(self, errors: th.Tensor) -> th.Tensor:
@@ -54,7 +54,7 @@ class RidgePredictor(Predictor):
         self.ridge = ridge
         self.register_buffer("covariance", th.eye(n_features, dtype=th.float64) / ridge)
 
-    def update(self, features: Features) -> None:
+    def update(self, features: Features, errors: th.Tensor | None = None) -> None:
         for phi in features.dense().flatten(0, 1):
             direction = self.covariance @ phi.double()
             gain = direction / (1 + phi.double() @ direction)
@@ -86,8 +86,8 @@ class SGDPredictor(Predictor):
             sgd_predictor.add_errors(inputs, signals, gap, errors.numpy())
         return errors
 
-    def update(self, features: Features) -> None:
-        errors = self.with_noise(self.errors(features))
+    def update(self, features: Features, errors: th.Tensor | None = None) -> None:
+        errors = self.with_noise(self.errors(features) if errors is None else errors)
         step = self._sparse_step if self._is_compiled() else self._dense_step
         step(features, errors * (2 / errors.numel()))
 
@@ -127,8 +127,8 @@ class ProjectionPredictor(Predictor):
         super().__init__(n_features, k, target_noise)
         self.ridge = ridge
 
-    def update(self, features: Features) -> None:
-        errors = self.with_noise(self.errors(features)[:, 0])
+    def update(self, features: Features, errors: th.Tensor | None = None) -> None:
+        errors = self.with_noise(self.errors(features) if errors is None else errors)[:, 0]
         gram = features.gram(features)
         gram.diagonal().add_(self.ridge)
         features.add_to(self.gap, -th.linalg.solve_ex(gram, errors).result[:, None])
