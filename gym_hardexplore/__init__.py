@@ -38,6 +38,10 @@ ENVIRONMENTS: dict[str, tuple[str, str]] = {
         "gym_hardexplore.envs.dirichlet_mdp:DirichletMDP",
         "A small tabular MDP with transitions drawn from a Dirichlet prior",
     ),
+    "OracleMDP-v0": (
+        "gym_hardexplore.envs.oracle:OracleMDP",
+        "A small generated task on which a policy is scored exactly",
+    ),
 }
 
 for _id, (_entry_point, _) in ENVIRONMENTS.items():
