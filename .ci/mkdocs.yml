@@ -8,7 +8,7 @@ nav:
   - Tutorials: [tutorials/first-agent.md, tutorials/own-task.md, tutorials/own-bonus.md]
   - Reference:
       - Environments:
-          [environments/chain.md, environments/maze.md, environments/deep-sea.md, environments/swing-up.md, environments/bandits.md]
+          [environments/chain.md, environments/maze.md, environments/deep-sea.md, environments/swing-up.md, environments/bandits.md, environments/oracle.md]
       - agents.md
       - bonuses.md
       - command-line.md
@@ -20,7 +20,6 @@ nav:
       - watch.md
       - api.md
       - limits.md
-      - upgrading.md
   - Results: [results.md, field.md, ablation.md, speed.md, theory.md, sources.md]
   - Project: [contributing.md, credits.md]
 plugins:

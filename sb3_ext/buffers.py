@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch as th
@@ -11,10 +11,10 @@ from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext.formats import check_format
 from sb3_ext.memory import check_memory
 from sb3_ext.observations import KEY_OVERHEAD, ObservationCodec
 from sb3_ext.pair_groups import Pair, PairGroups
+from sb3_ext.storage.formats import check_format
 
 FORMAT_VERSION = 2
 # Repeats are looked for among this many recent distinct observations, or the buffer's size if less.
@@ -268,6 +268,24 @@ class TransitionBuffer(ReplayBuffer):
         self.n_stored()
         return self._grouped().draw(count, self.rng)
 
+    def draw_alike(self, index: int) -> int:
+        """Any one of the stored transitions that have this one's observation and action."""
+        members = self._grouped().members(self._pair(index))
+        return members[int(self.rng.random() * len(members))]
+
+    def tries(self, plain_key: bytes) -> np.ndarray:
+        """How many stored transitions took each action on this observation."""
+        groups, space = self._grouped(), cast(spaces.Discrete, self.action_space)
+        return np.array([groups.count((plain_key, action)) for action in range(space.n)])
+
+    def n_pairs(self) -> int:
+        """How many distinct (observation, action) pairs are stored."""
+        return len(self._grouped())
+
+    def terminations(self, indices: Any) -> np.ndarray:
+        """Whether each of these transitions really ended its episode, as opposed to timing out."""
+        return self.dones.take(indices) > self.timeouts.take(indices)
+
     def is_only_one(self, index: int) -> bool:
         """Whether no other stored transition has this one's observation and action."""
         return self._grouped().count(self._pair(index)) == 1
@@ -280,7 +298,7 @@ class TransitionBuffer(ReplayBuffer):
             indices[step] = (indices[step - 1] + going * self.n_envs) % self.keys.size
             lengths += going
         weights, discounts = _discount_tables(self.gamma, self.n_steps)
-        terminated = self.dones.take(indices[-1]) > self.timeouts.take(indices[-1])
+        terminated = self.terminations(indices[-1])
         return Windows(indices.T, weights.take(lengths, axis=0), discounts.take(lengths), terminated)
 
     def returns(self, windows: Windows, env: VecNormalize | None = None) -> np.ndarray:

@@ -43,7 +43,7 @@ class InputScaler(nn.Module):
     Without it, the one pixel that moves is drowned by all those that never do. The median, unlike
     the mean, leaves a still background at exactly zero, so sparse changes stay sparse. The entries
     of a vector may have different units, so each is first divided by its range; an image's share one.
-    It does nothing until ``fit`` is called, and then stays fixed.
+    It does nothing until ``fit`` is called.
 
     :param widths: how far each entry can possibly range, shaped like one input; infinite if unknown
     """
@@ -59,14 +59,15 @@ class InputScaler(nn.Module):
         self.register_buffer("centre", th.zeros_like(widths))
         self.register_buffer("scale", th.ones_like(widths))
 
-    def fit(self, inputs: th.Tensor) -> None:
+    def fit(self, inputs: th.Tensor) -> th.Tensor | None:
+        """Returns what each entry, or every entry, is divided by before the common scale."""
         if self.centre.any() or (self.scale != 1).any():
-            return  # loaded with another model's weights, which make sense only on this scale
+            return None  # loaded with another model's weights, which make sense only on this scale
         self.centre.copy_(inputs.median(dim=0).values)
         ranges = inputs.amax(dim=0) - inputs.amin(dim=0)
         widest = ranges.max()
         if widest == 0:
-            return
+            return th.ones_like(widest)
         units = widest
         if inputs.dim() == 2:
             # An entry that has not moved yet may move as far as the others later.
@@ -76,6 +77,7 @@ class InputScaler(nn.Module):
         # One rare flag among still inputs must not be blown up without limit.
         floor = 0.25 / self.centre.numel() ** 0.5
         self.scale.copy_(self.size / (units * spread.clamp(min=floor)))
+        return units
 
     def forward(self, inputs: th.Tensor) -> th.Tensor:
         return (inputs - self.centre) * self.scale

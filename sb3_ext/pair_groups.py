@@ -17,7 +17,10 @@ class PairGroups:
         return len(self._pairs)
 
     def count(self, pair: Pair) -> int:
-        return len(self._groups[self._places[pair]])
+        return len(self.members(pair))
+
+    def members(self, pair: Pair) -> list[int]:
+        return self._groups[self._places[pair]] if pair in self._places else []
 
     def add(self, pair: Pair, index: int) -> None:
         place = self._places.setdefault(pair, len(self))

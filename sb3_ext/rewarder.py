@@ -16,6 +16,8 @@ from sb3_ext.observations import ObservationBatch, ObservationCodec
 
 LEARNING_STARTS = 256
 MAX_BONUS = 10.0
+# The mean that centres the bonus is that of about this many of the latest steps.
+MEAN_STEPS = 1000
 
 
 class Rewarder(nn.Module):
@@ -52,6 +54,7 @@ class Rewarder(nn.Module):
         self.warmed_up = False
         self._warm_up: list[NewSteps] = []
         self._keys: list[bytes] = []
+        self._mean, self._n_averaged = 0.0, 0
 
     def use(self, bonus: Bonus) -> None:
         """Replace the bonus with one that is already built."""
@@ -84,6 +87,14 @@ class Rewarder(nn.Module):
             self._driver.warm_up(self._batch(keys), self._warm_up)
             self._warm_up, self.warmed_up = [], True
         return np.minimum(self._driver.reward(steps), self.max_bonus)
+
+    def centred(self, bonuses: np.ndarray) -> np.ndarray:
+        """``step``'s bonuses less their recent mean, so that a longer episode earns no more on average."""
+        if not self.warmed_up:
+            return bonuses
+        self._n_averaged = min(self._n_averaged + len(bonuses), max(MEAN_STEPS, len(bonuses)))
+        self._mean += (bonuses.mean().item() - self._mean) * len(bonuses) / self._n_averaged
+        return bonuses - self._mean
 
     def values(self, observations: Any) -> np.ndarray:
         """b for a batch of observations, before the cap."""

@@ -21,15 +21,13 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 
 from gym_hardexplore.checks import check_flag, check_number
 from sb3_ext.bonuses.base import Bonus
-from sb3_ext.formats import check_format
 from sb3_ext.observations import check_observation_space
 from sb3_ext.rewarder import LEARNING_STARTS, MAX_BONUS, Rewarder
-
-FORMAT_VERSION = 1
+from sb3_ext.storage.migrations import WRAPPER_FORMAT, upgrade_wrapper
 
 
 class IntrinsicRewardWrapper(VecEnvWrapper):
-    """Turns each reward r into r + coef min(b(s'), max_bonus), then trains the bonus b on the transition.
+    """Turns each reward r into r + coef (min(b(s'), max_bonus) - its recent mean), then trains the bonus b.
 
     At an episode's end s' is its true last observation. Logged returns stay extrinsic, and each ``info``
     gains ``extrinsic_reward`` and ``intrinsic_reward``, the two parts of the sum.
@@ -43,6 +41,8 @@ class IntrinsicRewardWrapper(VecEnvWrapper):
     :param learning_starts: transitions from which the bonus takes its scale; they earn no bonus
     :param max_bonus: a cap, since RND's error on a very new state has no bound
     :param device: of the bonus
+    :param centre_bonus: False leaves the mean in, as the papers do. The bonus then pays for every step,
+        and so for not ending the episode
     """
 
     def __init__(
@@ -55,6 +55,7 @@ class IntrinsicRewardWrapper(VecEnvWrapper):
         learning_starts: int = LEARNING_STARTS,
         max_bonus: float = MAX_BONUS,
         device: th.device | str = "cpu",
+        centre_bonus: bool = True,
     ) -> None:
         _check_venv(venv)
         super().__init__(venv)
@@ -64,6 +65,7 @@ class IntrinsicRewardWrapper(VecEnvWrapper):
         self._monitored = venv if monitored else VecMonitor(venv)
         self.coef = check_number("coef", coef, 0)
         self.training = check_flag("training", training)
+        self.centre_bonus = check_flag("centre_bonus", centre_bonus)
         self.learning_starts, self.max_bonus, self.device = learning_starts, max_bonus, get_device(device)
         self.bonus_type, self.bonus_kwargs = bonus, dict(bonus_kwargs or {})
         self._make_rewarder()
@@ -112,7 +114,8 @@ class IntrinsicRewardWrapper(VecEnvWrapper):
         if self._is_following:
             # Both can be set at any time.
             self._rewarder.learning_starts, self._rewarder.max_bonus = self.learning_starts, self.max_bonus
-            intrinsic += self.coef * self._rewarder.step(self._actions, observations, dones, infos)
+            bonuses = self._rewarder.step(self._actions, observations, dones, infos)
+            intrinsic += self.coef * (self._rewarder.centred(bonuses) if self.centre_bonus else bonuses)
         for info, reward, extra in zip(infos, rewards.tolist(), intrinsic.tolist(), strict=True):
             info.update(extrinsic_reward=reward, intrinsic_reward=extra)
         return observations, rewards + intrinsic, dones, infos
@@ -129,12 +132,11 @@ class IntrinsicRewardWrapper(VecEnvWrapper):
 
     def save(self, save_path: str | Path | io.BufferedIOBase) -> None:
         """Write the settings and all that the bonus has learnt to a zip file."""
-        settings = {
-            name: getattr(self, name) for name in ("coef", "training", "learning_starts", "max_bonus")
-        }
+        names = "coef", "training", "learning_starts", "max_bonus", "centre_bonus"
+        settings = {name: getattr(self, name) for name in names}
         data = {
             "family": "IntrinsicRewardWrapper",
-            "format_version": FORMAT_VERSION,
+            "format_version": WRAPPER_FORMAT,
             "settings": settings | {"bonus": self.bonus_type, "bonus_kwargs": self.bonus_kwargs},
             "observation_space": self.observation_space,
             "action_space": self.action_space,
@@ -152,12 +154,9 @@ class IntrinsicRewardWrapper(VecEnvWrapper):
         data, params, _ = load_from_zip_file(load_path, device="cpu")
         if not data or data.get("family") != "IntrinsicRewardWrapper":
             raise ValueError(f"{load_path} is damaged, cut short, or not a saved IntrinsicRewardWrapper")
-        check_format(load_path, data["format_version"], FORMAT_VERSION)
+        upgrade_wrapper(data, load_path)
         check_for_correct_spaces(venv, data["observation_space"], data["action_space"])
-        settings = data["settings"]
-        if settings["bonus"] == "rnd":
-            settings["bonus_kwargs"].setdefault("channels_last", None)  # as its layers were built
-        wrapper = cls(venv, **settings | overrides)
+        wrapper = cls(venv, **data["settings"] | overrides)
         state: Any = params["bonus"]
         wrapper.bonus.load_state_dict(state)
         wrapper.warmed_up = data["warmed_up"]

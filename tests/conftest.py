@@ -42,6 +42,12 @@ gym.register("Fatal-v0", Fatal)
 """
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--all-seeds", action="store_true", help="run tests/answers on all three reporting seeds"
+    )
+
+
 @pytest.fixture
 def hardexplore(capsys, tmp_path, monkeypatch):
     """Run a command line in this process, in an empty folder."""

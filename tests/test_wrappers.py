@@ -70,7 +70,8 @@ def clocks(count=1, **kwargs):
 
 
 def wrap(bonus, venv=None, **kwargs):
-    return IntrinsicRewardWrapper(venv or clocks(), bonus, **{"coef": 1.0, "learning_starts": 0} | kwargs)
+    plain = {"coef": 1.0, "learning_starts": 0, "centre_bonus": False}
+    return IntrinsicRewardWrapper(venv or clocks(), bonus, **plain | kwargs)
 
 
 def rewards(env, actions):
@@ -83,6 +84,11 @@ def test_an_episodes_last_bonus_is_that_of_its_true_last_observation():
     env = wrap(Reading, coef=0.5)
     assert rewards(env, [0] * 4) == [1.5, 2, 2.5, 1.5]
     assert env.bonus.seen == [(0, 1), (1, 2), (2, 3), (0, 1)]
+
+
+def test_by_default_the_bonus_loses_its_recent_mean():
+    env = IntrinsicRewardWrapper(clocks(), Reading, coef=1.0, learning_starts=0)
+    assert rewards(env, [0] * 4) == pytest.approx([1, 1 + 2 - 1.5, 1 + 3 - 2, 1 + 1 - 1.75])
 
 
 def test_the_cap_comes_before_the_coefficient_and_info_holds_both_parts():

@@ -23,13 +23,13 @@ from sb3_ext.agents.learners import Learner, make_learner
 from sb3_ext.agents.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_ext.agents.registry import merged
 from sb3_ext.agents.settings import STOCK_POLICIES, DQNSettings
+from sb3_ext.agents.trackers.input_ranges import InputRanges
 from sb3_ext.agents.validation import check_settings
 from sb3_ext.buffers import TransitionBuffer
-from sb3_ext.formats import check_format
 from sb3_ext.networks import CPU
 from sb3_ext.observations import ObservationCodec
+from sb3_ext.storage.migrations import MODEL_FORMAT, upgrade_parameters, upgrade_settings
 
-FORMAT_VERSION = 2
 DEFAULT_BUFFER_SIZE = 200_000
 DEFAULT_IMAGE_BUFFER_BYTES = 2 * 10**9
 READING_SETTINGS = ("n_steps", "gamma", "recent_fraction", "recent_steps", "distinct_fraction")
@@ -61,10 +61,11 @@ class BaseDQN(DQNSettings):
     q_net_target: Any
     replay_buffer: TransitionBuffer
     action_space: spaces.Discrete
+    input_ranges: InputRanges
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.format_version, self.family = FORMAT_VERSION, self.FAMILY
+        self.format_version, self.family = MODEL_FORMAT, self.FAMILY
         # Saved, so that a file outlives a change of defaults.
         self.policy_defaults = self._policy_defaults() | self._extractor_defaults()
         self.steps_seen = 0  # unlike num_timesteps, no call to learn() resets it
@@ -137,6 +138,9 @@ class BaseDQN(DQNSettings):
             data, parameters = None, copy.deepcopy(load_path_or_dict)
         else:
             data, parameters, _ = load_from_zip_file(load_path_or_dict, device=device)
+        upgrade_parameters(
+            parameters, {name: new.state_dict() for name, new in self._fresh_trackers().items()}
+        )
         self._take_own_parameters(parameters, data)
         super().set_parameters(parameters, exact_match, device)
         # Trained weights need no random warm-up, which would also restart the bonus.
@@ -152,8 +156,8 @@ class BaseDQN(DQNSettings):
             self.replay_buffer.rng = self._rng
 
     def _setup_model(self) -> None:
-        self._check_saved_format()
-        self.format_version = FORMAT_VERSION
+        self._check_saved_family()
+        upgrade_settings(vars(self))
         if self.buffer_size is None:
             self.buffer_size = _default_buffer_size(self.observation_space)
         if self.gradient_steps is None:
@@ -174,12 +178,15 @@ class BaseDQN(DQNSettings):
             self.policy.to(device)
         self._create_aliases()
         self.replay_buffer.rng = self._rng
+        vars(self).update(self._fresh_trackers())
         self._make_learners()
 
     def _make_learners(self) -> None:
         """Each update's learner, made afresh if a user has changed a network or an optimiser."""
         policy, present = self.policy, getattr(self, "learner", None)
         self.learner: Learner = make_learner(policy, self.q_net, self.q_net_target, policy.optimizer, present)
+        if self.learner is not present:
+            policy.restart_smoothing()
 
     def _extractor_defaults(self) -> dict[str, Any]:
         policy: Any = self.policy_class
@@ -213,8 +220,15 @@ class BaseDQN(DQNSettings):
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "learner", "_rng", "_picks_device", "_is_new"]
 
-    def _check_saved_format(self) -> None:
-        check_format("this model", self.format_version, FORMAT_VERSION)
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        modules, tensors = super()._get_torch_save_params()
+        return [*modules, *self._fresh_trackers()], tensors
+
+    def _fresh_trackers(self) -> dict[str, th.nn.Module]:
+        """Attributes that follow the steps taken, as they are before the first."""
+        return {"input_ranges": InputRanges()}
+
+    def _check_saved_family(self) -> None:
         if self.policy_class in STOCK_POLICIES:
             raise ValueError("this file holds a stock DQN; load it with stable_baselines3.DQN.load")
         if self.family != self.FAMILY:

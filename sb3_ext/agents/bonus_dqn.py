@@ -12,7 +12,7 @@ from torch import nn
 
 from gym_hardexplore.checks import check_flag, check_number
 from sb3_ext.agents.core import LOGGED_STEPS
-from sb3_ext.agents.defaults import ALONE, TWO_VALUE_APPROX_RND, coefficients_for, defaults_for
+from sb3_ext.agents.defaults import ALONE, NO_BONUS, TWO_VALUE_APPROX_RND, coefficients_for, defaults_for
 from sb3_ext.agents.extractors import SmallImageExtractor
 from sb3_ext.agents.settings import DQNSettings, auto, usual_defaults
 from sb3_ext.agents.two_values import TwoValueCore
@@ -43,7 +43,7 @@ class BonusDQN(TwoValueCore):
     :param reward_coef: learn from r + reward_coef b. None is 0, or 0.1 for a bonus that cannot rank actions
         (0.001 for E3B)
     :param bonus_alone: add nothing to the bonus: no ``loop_penalty``, ``revisit_penalty``,
-        ``first_visits_only`` or ``denoise``
+        ``first_visits_only``, ``denoise`` or ``forced_tries``
     :param loop_penalty: None is 0.2; 0 with no bonus, and 0.1 with one value if it cannot rank actions
     :param scale_with_reward: weigh exploration against the largest reward seen, not against a reward of 1.
         With one value, it multiplies ``action_coef``, ``bootstrap_coef`` and ``loop_penalty`` if above 1
@@ -63,14 +63,14 @@ class BonusDQN(TwoValueCore):
     thompson: bool = False
     learning_rate: float | Schedule = auto(1e-3)
     batch_size: int = auto(64)
-    tau: float = auto(0.02)
+    tau: float = auto(0.1)
     gamma: float = auto(0.99)
     train_freq: Any = auto(1)
     n_steps: int = auto(8)
     exploration_final_eps: float = auto(0.01)
     double_q: bool = auto(False)
     advantage_coef: float = auto(0.8)
-    loss: str = auto("huber")
+    loss: str = auto("mse")
     recent_fraction: float = auto(0.25)
     distinct_fraction: float = auto(0.5)
     input_scale: float | None = auto(1.0)
@@ -79,7 +79,7 @@ class BonusDQN(TwoValueCore):
 
     def __post_init__(self) -> None:
         self.bonus_type, self.bonus_kwargs = vars(self).pop("bonus"), dict(self.bonus_kwargs or {})
-        self.two_values = self._has_bonus() if self.two_values is None else self.two_values
+        self.two_values = self.two_values is None or self.two_values
         self.optimism_scale = 1.0
         super().__post_init__()
 
@@ -88,9 +88,7 @@ class BonusDQN(TwoValueCore):
             return usual_defaults(DQNSettings)
         # An older file must not gain a default.
         by_size = defaults_for(self.env.observation_space) if self._is_new and self.env else {}
-        return by_size | (
-            ALONE if self.bonus_alone else {} if self._has_bonus() else {"distinct_fraction": 0.0}
-        )
+        return by_size | (ALONE if self.bonus_alone else {} if self._has_bonus() else NO_BONUS)
 
     @classmethod
     def load(cls, *args: Any, **kwargs: Any) -> Self:
@@ -296,8 +294,10 @@ class BonusDQN(TwoValueCore):
         super().dump_logs()
 
     def _policy_defaults(self) -> dict[str, Any]:
-        is_adam = self.two_values and "optimizer_class" not in self.policy_kwargs
-        return {"optimizer_kwargs": {"eps": 1e-6}} if is_adam else {}
+        if not (self.two_values and self._is_new):  # a file holds its own
+            return {}
+        adam = {} if "optimizer_class" in self.policy_kwargs else {"optimizer_kwargs": {"eps": 1e-6}}
+        return {"smoothed": True, **adam}
 
     def _saved_settings(self) -> dict[str, Any]:
         options = {} if self.bonus is None else bonus_options(type(self.bonus))

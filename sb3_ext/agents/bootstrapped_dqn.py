@@ -1,5 +1,6 @@
 """Bootstrapped ensembles with random priors (Osband et al. 2016, 2018, 2019)."""
 
+import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -9,7 +10,6 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
 from gym_hardexplore.checks import check_flag, check_integer, check_number, check_positive
-from sb3_ext.agents.learners.autograd import follow
 from sb3_ext.agents.settings import auto, usual_defaults
 from sb3_ext.agents.task_value import TaskValueCore
 from sb3_ext.agents.trackers.episodes import Episodes
@@ -28,22 +28,13 @@ ADAM_SETTINGS = {"betas": (0.0, 0.999), "eps": 5e-4}
 MARGIN = 3.0
 # So few numbers mostly mean a control task, whose steps are so short that one action matters little.
 MAX_SHORT_OBSERVATION = 16
-SHORT_OBSERVATION_DEFAULTS = {
-    "n_members": 10,
-    "train_freq": 2,
-    "cut_trace": 0.8,
-    "gamma": 0.995,
-    "recent_fraction": 0.0,
-}
+SHORT_OBSERVATION_DEFAULTS = {"n_members": 10, "train_freq": 2, "recent_fraction": 0.0}
 SHORT_OBSERVATION_ADAM = {"eps": 1e-4}
-# Their actions differ by less than one update's jitter, so ``predict`` averages the weights: over this
-# share of the steps so far, up to a limit.
-SMOOTHING_SHARE, MAX_SMOOTHING_STEPS = 0.05, 5000
-SMOOTHING_INTERVAL = 32
+# One episode in this many makes ``forced_tries``.
+SURVEY_INTERVAL = 3
 
 UNBOUNDED_DEFAULTS = {
     "prior_scale": 5.0,
-    "gamma": 0.99,
     "batch_size": 128,
     "n_steps": 1,
     "advantage_coef": 0.0,
@@ -51,7 +42,13 @@ UNBOUNDED_DEFAULTS = {
     "distinct_fraction": 1.0,
     "loop_penalty": 0.0,
     "average_rewards": False,
+    "double_q": False,
+    "loss": "huber",
 }
+
+
+def _is_short(space: spaces.Space) -> bool:
+    return spaces.flatdim(space) <= MAX_SHORT_OBSERVATION
 
 
 @dataclass(eq=False, repr=False)
@@ -61,13 +58,14 @@ class BootstrappedDQN(TaskValueCore):
     ``TaskValueCore`` and ``DQNSettings`` describe the other arguments. The defaults differ from the
     published agent's for these reasons:
 
-    - The target's max feeds on its own errors wherever states share features. So there is LayerNorm and
-      a Huber loss, and V(s') is clipped to within 3 units of what the rewards seen allow.
+    - The target's max feeds on its own errors wherever states share features. So there is LayerNorm,
+      and V(s') is clipped to within 3 units of what the rewards seen allow.
     - A prior must be as large as the values at stake, so values are in units of the largest reward.
-    - Small rewards must not outweigh the hope of an unseen one. So a unit is at least 25 ordinary steps'
-      rewards and, until an ending has paid more than any other step, at least 1, or 15 if steps cost.
+    - Small rewards must not outweigh the hope of an unseen one. So while new state-action pairs still turn
+      up, a unit is at least 25 ordinary steps' rewards. Until an ending has paid more than any other step,
+      it is also at least 1, or 15 if steps cost, though never over 150 of the largest reward.
     - Other members' failures would wipe out a member's optimism, so a run's trace stops at an action
-      that the member would not take, and that did worse.
+      that the member would not take.
     - Where a step can be undone, a member would pace on the spot: hence ``loop_penalty`` and advantages.
     - A pair seen once would wait long for each update, so half of the replay is even over distinct pairs.
     - With plain ReLUs some states switch off every unit and keep their error, so ours (32-32) are leaky.
@@ -83,11 +81,11 @@ class BootstrappedDQN(TaskValueCore):
     :param average_rewards: where one transition has paid different rewards, each member learns from their
         mean plus its own multiple of their standard error. Otherwise lucky draws set the unit and the best
         episodes, and drown a distant reward
-    :param train_freq: 2 if an observation has at most 16 numbers. There are then 10 members, ``gamma`` is
-        0.995, ``cut_trace`` 0.8 and ``recent_fraction`` 0, and ``predict`` uses averaged weights
-    :param advantage_coef: half of it applies until some episode has repeated a step
-    :param loop_cost: it applies only once some episode has done better than another, and then turns
-        the members from searching to exploiting
+    :param train_freq: 2 if an observation has at most 16 numbers. There are then 10 members, and
+        ``recent_fraction`` is 0
+    :param double_q: it applies only once new state-action pairs have stopped turning up
+    :param advantage_coef: on longer observations, half of it applies until some episode has repeated a step
+    :param loop_cost: it applies only once some episode has done better than another
     """
 
     FAMILY = "BootstrappedDQN"
@@ -103,37 +101,35 @@ class BootstrappedDQN(TaskValueCore):
     average_rewards: bool = auto(True)
     learning_rate: float | Schedule = 1e-3
     batch_size: int = auto(64)
-    gamma: float = auto(0.99)
+    gamma: float = 0.99
     train_freq: Any = auto(1)
     n_steps: int = auto(8)
     target_update_interval: int = auto(8)
     exploration_final_eps: float = 0.0
-    double_q: bool = False
+    double_q: bool = auto(True)
     advantage_coef: float = auto(0.8)
-    loss: str = auto("huber")
+    loss: str = auto("mse")
     recent_fraction: float = auto(0.25)
     distinct_fraction: float = auto(0.5)
     input_scale: float | None = auto(1.0)
     loop_penalty: float = auto(0.4)
     trace: float = auto(0.9)
     cut_trace: float = auto(0.0)
-    centre_rewards: bool = auto(False)
 
     def __post_init__(self) -> None:
+        self.reward_scale: PriorScale
         self.turns_taken = 0
         super().__post_init__()
 
     def _suited_defaults(self) -> dict[str, Any]:
         if not self.bounded:
             return usual_defaults(TaskValueCore) | UNBOUNDED_DEFAULTS
-        return SHORT_OBSERVATION_DEFAULTS if self._is_new and self._has_short_observations() else {}
-
-    def _has_short_observations(self) -> bool:
-        return self.env is not None and spaces.flatdim(self.env.observation_space) <= MAX_SHORT_OBSERVATION
+        is_short = self._is_new and self.env is not None and _is_short(self.env.observation_space)
+        return SHORT_OBSERVATION_DEFAULTS if is_short else {}
 
     def member_q_values(self, observation: Any) -> np.ndarray:
         """Every member's Q for one observation or a batch: (..., members, actions)."""
-        return self._in_rewards(self._inspect(self.q_net.member_values, observation))
+        return self._as_returns(self._inspect(self.policy.greedy_net.member_values, observation))
 
     def q_spread(self, observation: Any) -> np.ndarray:
         """The standard deviation of Q over the members: (..., actions)."""
@@ -141,7 +137,7 @@ class BootstrappedDQN(TaskValueCore):
 
     def dump_logs(self) -> None:
         if self.warmed_up:
-            values = self._in_rewards(self.learner.values(self._recent_observations()))
+            values = self._as_returns(self.learner.values(self._recent_observations()))
             self.logger.record("exploration/q_spread", values.std(1).mean().item())
         super().dump_logs()
 
@@ -159,12 +155,9 @@ class BootstrappedDQN(TaskValueCore):
         layers: dict[str, Any] = {"net_arch": [50, 50]}
         adam = ADAM_SETTINGS | {"eps": 2e-4}
         if self.bounded and self._is_new:  # a file holds its own
-            layers = {
-                "net_arch": list(NET_ARCH),
-                "layer_norm": True,
-                "smoothed": self._has_short_observations(),
-            }
-            adam = ADAM_SETTINGS | (SHORT_OBSERVATION_ADAM if layers["smoothed"] else {})
+            layers = {"net_arch": list(NET_ARCH), "layer_norm": True, "smoothed": True}
+            is_short = self.env is not None and _is_short(self.observation_space)
+            adam = ADAM_SETTINGS | (SHORT_OBSERVATION_ADAM if is_short else {})
         own = {} if "optimizer_class" in self.policy_kwargs else {"optimizer_kwargs": adam}
         return layers | own | {"activation_fn": LeakyReLU}
 
@@ -176,8 +169,6 @@ class BootstrappedDQN(TaskValueCore):
         return super()._buffer_settings() | own
 
     def _setup_model(self) -> None:
-        if self.format_version == 1:
-            self.loop_penalty, self.average_rewards = 0.0, False  # files of that format have neither
         super()._setup_model()
         if self.bounded:  # LayerNorm would make f's own start as large as a prior
             self.q_net.scale_output(0.1)
@@ -185,26 +176,20 @@ class BootstrappedDQN(TaskValueCore):
             self.policy.restart_smoothing()
         initial = self.q_net.trained_parameters() if self.prior_l2 else []
         self.initial_weights = nn.ParameterList(p.detach().clone() for p in initial).requires_grad_(False)
+        self._has_short_observations = _is_short(self.observation_space)
         self.active_members = np.arange(self.n_envs) % self.n_members
 
     def _update(self, batch_size: int) -> float:
         if not self.bounded:
             return super()._update(batch_size)
+        scale, buffer = self.reward_scale, self.replay_buffer
+        if self.discovery.has_dried_up and scale.is_searching and math.isfinite(scale.smallest):
+            latest = buffer.newest(self.recent_steps)
+            scale.end_search(
+                buffer.rewards.take(latest), buffer.terminations(latest), self.gamma, self.centre_rewards
+            )
         self._catch_up()
         return self._update_task(batch_size, self.distinct_fraction)
-
-    def _on_step(self) -> None:
-        super()._on_step()
-        if self.policy.smoothed and self._n_calls % SMOOTHING_INTERVAL == 0:
-            span = min(SMOOTHING_SHARE * self.steps_seen, MAX_SMOOTHING_STEPS)
-            share = min(SMOOTHING_INTERVAL * self.n_envs / span, 1)
-            follow(self.q_net, self.policy.smoothed_net, share)
-
-    def _make_learners(self) -> None:
-        before = getattr(self, "learner", None)
-        super()._make_learners()
-        if self.learner is not before:  # a user has changed a layer
-            self.policy.restart_smoothing()
 
     def _make_reward_scale(self) -> PriorScale:
         return PriorScale()
@@ -230,7 +215,15 @@ class BootstrappedDQN(TaskValueCore):
 
     def _advantage_coef(self) -> float:
         # Where a step can be undone, actions differ by only 1 - gamma. Elsewhere wide gaps slow a search.
-        return self.advantage_coef if self._episodes.has_repeats else self.advantage_coef / 2
+        are_gaps_small = self.discovery.has_repeats or self._has_short_observations
+        return self.advantage_coef if are_gaps_small else self.advantage_coef / 2
+
+    def _double_q(self) -> bool:
+        # The max's optimism keeps a search going, but afterwards it would prop up loops that pay nothing.
+        return self.double_q and not self.reward_scale.is_searching
+
+    def _surveys(self, env: int) -> bool:
+        return self.turns_taken % SURVEY_INTERVAL == 0
 
     def _action_scores(self, observations: ObservationBatch) -> np.ndarray:
         values = self.learner.values(observations)
@@ -255,7 +248,7 @@ class BootstrappedDQN(TaskValueCore):
         return self.initial_weights, self.prior_l2
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "active_members"]
+        return [*super()._excluded_save_params(), "active_members", "_has_short_observations"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         modules, tensors = super()._get_torch_save_params()

@@ -17,7 +17,8 @@ from torch.utils._pytree import tree_map
 from sb3_ext.agents.base import READING_SETTINGS
 from sb3_ext.agents.epsilon import EpsilonDQN
 from sb3_ext.agents.learners import Learner
-from sb3_ext.agents.targets import Backup, Steps
+from sb3_ext.agents.learners.autograd import follow
+from sb3_ext.agents.targets import Backup, Steps, without_gaps
 from sb3_ext.agents.validation import check_changes, check_normaliser
 from sb3_ext.buffers import Windows
 from sb3_ext.compiled.sampling import merge
@@ -29,6 +30,12 @@ MAX_WARM_UP_SAMPLE = 1000
 LOGGED_STEPS = 64
 # Updates between two looks for what a callback may have changed, such as a new layer or hook.
 LOOK_INTERVAL = 500
+# Steps between two looks at how far the observations' entries have moved.
+RANGE_INTERVAL = 32
+# Actions may differ by less than one update's jitter, so ``predict`` averages the weights: over this share
+# of the updates so far, up to a limit.
+SMOOTHING_SHARE, MAX_SMOOTHING_UPDATES = 0.05, 2500
+SMOOTHING_INTERVAL = 32
 
 
 class DQNCore(EpsilonDQN):
@@ -37,11 +44,17 @@ class DQNCore(EpsilonDQN):
     An agent changes it through the small hooks at the end of this class, and adds no training loop.
     """
 
-    _next_look = 0
+    _next_look = _unsmoothed = 0
 
     def q_values(self, observation: Any) -> np.ndarray:
-        """Q, the members' mean, for one observation or a batch as ``predict`` takes them: (..., actions)."""
-        return self._inspect(self.policy.greedy_net.member_values, observation).mean(axis=-2)
+        """Each action's discounted return in the task's own units, as far as it has been learnt.
+
+        It takes one observation or a batch, as ``predict`` does, and gives (..., actions). An ensemble's is
+        the members' mean. With ``two_values=False`` it holds any bonus too.
+        """
+        return self._as_returns(self._inspect(self.policy.greedy_net.member_values, observation)).mean(
+            axis=-2
+        )
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         if not self.warmed_up:
@@ -55,8 +68,18 @@ class DQNCore(EpsilonDQN):
             setattr(self.replay_buffer, name, getattr(self, name))
         losses = [self._update(batch_size) for _ in range(gradient_steps)]
         self._n_updates += gradient_steps
+        if self.policy.smoothed:
+            self._smooth(gradient_steps)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         self._record_loss("train/loss", sum(losses) / max(gradient_steps, 1))
+
+    def _smooth(self, gradient_steps: int) -> None:
+        """Move the weights that ``predict`` uses towards the online ones."""
+        self._unsmoothed += gradient_steps
+        span = min(SMOOTHING_SHARE * self._n_updates, MAX_SMOOTHING_UPDATES)
+        if self._unsmoothed >= max(min(span, SMOOTHING_INTERVAL), 1):
+            follow(self.q_net, self.policy.smoothed_net, min(self._unsmoothed / span, 1))
+            self._unsmoothed = 0
 
     def _follow_changes(self) -> None:
         self._make_learners()
@@ -96,7 +119,7 @@ class DQNCore(EpsilonDQN):
         if not self.warmed_up:
             actions = self._rng.integers(n_actions, size=n_envs)
             return actions, actions
-        actions = self._action_scores(self._batch(self._current_keys())).argmax(1)
+        actions = self._choose_actions(self._batch(self._current_keys()))
         for env in range(n_envs):
             if self._rng.random() < self.exploration_rate:
                 actions[env] = self._rng.integers(n_actions)
@@ -125,9 +148,19 @@ class DQNCore(EpsilonDQN):
             self.replay_buffer.add(self._last_original_obs, new_obs, buffer_action, reward, dones, infos)
         self.steps_seen += self.n_envs
         if self.warmed_up:
+            if self.input_ranges and self.steps_seen // self.n_envs % RANGE_INTERVAL == 0:
+                self._follow_ranges()
             self._observe(self.replay_buffer.newest(self.n_envs))
+            ended = (dones | self._interrupted()).nonzero()[0]
         if len(ended):
             self._start_episodes(ended)
+
+    def _follow_ranges(self) -> None:
+        buffer = self.replay_buffer
+        recent = self._batch(buffer.keys.take(buffer.newest(RANGE_INTERVAL * self.n_envs)).tolist())
+        if self.input_ranges.follow(self.q_net.scaler, recent.inputs):
+            for learner in self._learners():
+                learner.refresh()
 
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, *args: Any, **kwargs: Any
@@ -177,7 +210,7 @@ class DQNCore(EpsilonDQN):
         sample = self._rng.choice(stored, min(len(stored), MAX_WARM_UP_SAMPLE), replace=False)
         observations = self._batch(buffer.keys.take(sample).tolist())
         if self.input_scale is not None:
-            self.q_net.scaler.fit(observations.inputs)
+            self.input_ranges.fit(self.q_net.scaler, observations.inputs)
         for learner in self._learners():
             learner.refresh()
         self.warmed_up = True
@@ -253,6 +286,14 @@ class DQNCore(EpsilonDQN):
     def _learners(self) -> list[Learner]:
         return [self.learner]
 
+    def _as_returns(self, outputs: np.ndarray) -> np.ndarray:
+        """The returns that the network's outputs stand for, with actions on the last axis."""
+        return without_gaps(th.from_numpy(outputs), self.advantage_coef).numpy()
+
+    def _choose_actions(self, observations: ObservationBatch) -> np.ndarray:
+        """Each env's action, unless epsilon picks a random one."""
+        return self._action_scores(observations).argmax(1)
+
     def _action_scores(self, observations: ObservationBatch) -> np.ndarray:
         """What each env acts greedily on, shaped (n_envs, actions)."""
         return self.learner.values(observations)[:, 0]
@@ -275,5 +316,9 @@ class DQNCore(EpsilonDQN):
     def _observe(self, indices: np.ndarray) -> None:
         """Each env has stored a new transition."""
 
+    def _interrupted(self) -> np.ndarray | bool:
+        """Whether each env's episode has gone on for so long that the agent should act as in a new one."""
+        return False
+
     def _start_episodes(self, envs: np.ndarray) -> None:
-        """These envs have just been reset."""
+        """These envs have just been reset or interrupted."""

@@ -9,7 +9,14 @@ from sb3_ext.bonuses.base import Bonus
 from sb3_ext.bonuses.e3b import E3B
 
 # What an agent otherwise adds to its bonus.
-ALONE = {"loop_penalty": 0.0, "revisit_penalty": 0.0, "first_visits_only": False, "denoise": False}
+ALONE = {
+    "loop_penalty": 0.0,
+    "revisit_penalty": 0.0,
+    "first_visits_only": False,
+    "denoise": False,
+    "forced_tries": 0.0,
+}
+NO_BONUS = {"distinct_fraction": 0.0, "forced_tries": 0.0}
 TWO_VALUE_APPROX_RND = {"k": 4, "n_replayed": 1}
 # Larger observations cost more to learn from, so they get fewer updates, and are easier to overfit to.
 MAX_SHORT_OBSERVATION = 256

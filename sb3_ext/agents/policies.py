@@ -142,7 +142,7 @@ class MlpPolicy(DQNPolicy):
     :param input_scale: see ``InputScaler``; None leaves inputs as they are
     :param two_values: build the networks of an agent with two values. ``q_net`` is then the task's
     :param novelty: add a ``novelty_net`` like it, with its own ``novelty_optimizer``
-    :param smoothed: add a ``smoothed_net`` for ``predict``, which an ensemble keeps at its average weights
+    :param smoothed: add a ``smoothed_net`` for ``predict``, which the agent keeps at its average weights
     :param layer_norm: LayerNorm before each hidden activation. None is as ``two_values``
     """
 
@@ -226,7 +226,7 @@ class MlpPolicy(DQNPolicy):
 
     @property
     def greedy_net(self) -> EnsembleQNetwork:
-        """What ``predict`` is greedy on. With two values that is the target network, a smoothed copy."""
+        """What ``predict`` is greedy on. Without a ``smoothed_net``, two values use the target network."""
         return self.smoothed_net if self.smoothed else self.q_net_target if self.two_values else self.q_net
 
     def _predict(self, obs: PyTorchObs, deterministic: bool = True) -> th.Tensor:

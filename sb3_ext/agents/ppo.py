@@ -20,12 +20,11 @@ from gym_hardexplore.checks import argument_defaults, argument_names, check_flag
 from sb3_ext.agents.extractors import DictExtractor, SmallImageExtractor, has_large_images
 from sb3_ext.bonuses.base import Bonus
 from sb3_ext.bonuses.driver import bonus_options
-from sb3_ext.formats import check_format
 from sb3_ext.networks import Inputs, RunningMoments, flatten_inputs
 from sb3_ext.observations import check_observation_space
 from sb3_ext.rewarder import Rewarder
+from sb3_ext.storage.migrations import PPO_FORMAT, upgrade_ppo
 
-FORMAT_VERSION = 1
 # RL Baselines3 Zoo's settings for MiniGrid and for Atari, without their schedules. Both have 8 envs.
 ROLLOUT_STEPS = 8 * 128
 FLAT_DEFAULTS = {"learning_rate": 2.5e-4}
@@ -57,6 +56,8 @@ class BonusPPO(PPO):
     :param reward_coef: its weight. None is 0.01
     :param normalize: do as ``VecNormalize`` does to the rewards and, unless the policy has a CNN or your own
         extractor, to the observations
+    :param centre_bonus: take the bonus's recent mean off it. False is as in the papers, where the bonus pays
+        for every step, and so for not ending the episode
     """
 
     def __init__(
@@ -67,6 +68,7 @@ class BonusPPO(PPO):
         bonus_kwargs: dict[str, Any] | None = None,
         reward_coef: float | None = None,
         normalize: bool = True,
+        centre_bonus: bool = True,
         **kwargs: Any,
     ) -> None:
         if bonus is None and (bonus_kwargs or reward_coef):
@@ -78,7 +80,8 @@ class BonusPPO(PPO):
         self.bonus_type, self.bonus_kwargs = bonus, dict(bonus_kwargs or {})
         self.reward_coef = check_number("reward_coef", reward_coef, 0)
         self.normalize = check_flag("normalize", normalize)
-        self.family, self.format_version = "BonusPPO", FORMAT_VERSION
+        self.centre_bonus = check_flag("centre_bonus", centre_bonus)
+        self.family, self.format_version = "BonusPPO", PPO_FORMAT
         self.return_moments = RunningMeanStd(shape=())
         if env is not None and kwargs.get("_init_setup_model", True):
             env = maybe_make_env(env, kwargs.get("verbose", 0))
@@ -92,6 +95,7 @@ class BonusPPO(PPO):
             "bonus": self.bonus_type,
             "reward_coef": self.reward_coef,
             "normalize": self.normalize,
+            "centre_bonus": self.centre_bonus,
         }
         options = {} if self.bonus is None else bonus_options(type(self.bonus))
         own |= {"policy": self.policy_class.__name__, "bonus_kwargs": options | self.bonus_kwargs}
@@ -132,9 +136,9 @@ class BonusPPO(PPO):
         return defaults | ({"device": "cpu"} if is_flat else {}) | given
 
     def _setup_model(self) -> None:
-        check_format("this model", self.format_version, FORMAT_VERSION)
         if self.family != "BonusPPO":
             raise ValueError(f"this file holds a {self.family}; load it with {self.family}.load")
+        upgrade_ppo(vars(self))
         super()._setup_model()
         self.rewarder: Any = None
         if self.bonus_type is not None:
@@ -163,9 +167,10 @@ class BonusPPO(PPO):
         """What PPO learns from."""
         observations, rewards, dones, infos = step
         if self.rewarder:
-            intrinsic = self.reward_coef * self.rewarder.step(actions, observations, dones, infos)
-            self.logger.record_mean("exploration/intrinsic_reward", intrinsic.mean().item())
-            rewards = rewards + intrinsic
+            bonuses = self.rewarder.step(actions, observations, dones, infos)
+            self.logger.record_mean("exploration/intrinsic_reward", self.reward_coef * bonuses.mean().item())
+            bonuses = self.rewarder.centred(bonuses) if self.centre_bonus else bonuses
+            rewards = rewards + self.reward_coef * bonuses
         if self.normalize:
             self._returns = self._returns * self.gamma + rewards
             self.return_moments.update(self._returns)

@@ -58,7 +58,8 @@ class DQNSettings(DQN):
     :param recent_fraction: share of each batch drawn from the last ``recent_steps`` transitions
     :param distinct_fraction: share of the rest drawn evenly over distinct (observation, action) pairs
     :param input_scale: root mean square of the centred inputs, as measured over the first
-        ``learning_starts`` steps; None leaves the inputs as they are
+        ``learning_starts`` steps. An entry that later proves far off is scaled afresh. None leaves the
+        inputs as they are
     :param device: ``"auto"`` is the CPU for a network that the compiled learner takes, or else any GPU
     """
 

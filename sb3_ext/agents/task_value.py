@@ -8,21 +8,26 @@ import numpy as np
 import torch as th
 
 from sb3_ext.agents.core import DQNCore
-from sb3_ext.agents.settings import usual_defaults
-from sb3_ext.agents.targets import Backup, Steps
+from sb3_ext.agents.settings import auto, usual_defaults
+from sb3_ext.agents.targets import Backup, Steps, expanded, without_gaps
 from sb3_ext.agents.trackers.denoise import Denoiser, find_noise
+from sb3_ext.agents.trackers.discovery import Discovery, least_tried
 from sb3_ext.agents.trackers.episodes import Episodes
-from sb3_ext.agents.trackers.loops import EpisodeCounts
+from sb3_ext.agents.trackers.loops import EpisodeCounts, Persistence
 from sb3_ext.agents.trackers.reward_scale import RewardScale
+from sb3_ext.agents.unsticking import pair_hashes, recent_pairs, remembering, without_repeats
 from sb3_ext.agents.validation import check_idle, check_task_value
 from sb3_ext.compiled.sampling import draw_runs
+from sb3_ext.networks import flatten_inputs
 from sb3_ext.observations import ObservationBatch
 
 # Shrinking touches every weight, so it waits until this much is due.
 LEAST_DECAY = 0.005
+# The share starts at this, and halves with every 40 good episodes.
+IMITATION, IMITATION_FADE = 0.6, 0.25
 OPTIONS = (
     *("revisit_cost", "loop_cost", "trace", "cut_trace", "best_fraction"),
-    *("input_decay", "centre_rewards", "clip_values", "denoise"),
+    *("input_decay", "centre_rewards", "clip_values", "denoise", "forced_tries"),
 )
 
 
@@ -34,13 +39,16 @@ class TaskValueCore(DQNCore):
 
     :param loop_penalty: when acting, taken off for each time that this very observation and action have
         occurred in this episode
-    :param revisit_cost: the share of a positive Q that a revisit loses, unless the task is slippery
-    :param loop_cost: the same, for a step from an observation to which its episode later came back
-    :param trace: how far the target at a step follows the next one's, along a run
-    :param cut_trace: the same, where the next action was not greedy and did worse
-    :param best_fraction: share of the replay drawn from the 20 best episodes
+    :param forced_tries: once no new state-action pairs turn up, some episodes take any action that has had
+        fewer than this times sqrt(N) of its state's N visits
+    :param revisit_cost: in a task that has proved to be partly observed, the share of a positive Q that a
+        step loses for closing a loop in which nothing paid
+    :param loop_cost: the same, for the step that opened that loop
+    :param trace: how much of the next step's error a target takes in, along a run
+    :param cut_trace: the same, where the next action was not greedy
+    :param best_fraction: share of the replay drawn from the state-action pairs of the 20 best episodes
     :param input_decay: weight decay, as AdamW's, of the first linear layer
-    :param centre_rewards: take the warm-up's median off every reward, which keeps the best policy
+    :param centre_rewards: take the warm-up's usual reward off every reward, which keeps the best policy
     :param clip_values: keep V(s') within what the rewards seen allow
     :param denoise: if the warm-up shows white noise in the observations, judge what is new without it
     """
@@ -48,6 +56,7 @@ class TaskValueCore(DQNCore):
     SWITCH: ClassVar[str]  # the argument that turns this learner on
 
     loop_penalty: Any = None
+    forced_tries: float = auto(3.0)
     revisit_cost: float = 0.1
     loop_cost: float = 0.2
     trace: float = 0.8
@@ -59,6 +68,7 @@ class TaskValueCore(DQNCore):
     denoise: bool = True
 
     def __post_init__(self) -> None:
+        self.discovery: Discovery
         self._decay_due = 0.0
         self.noise_grids: dict[Any, Any] = {}
         super().__post_init__()
@@ -74,8 +84,24 @@ class TaskValueCore(DQNCore):
         """Whether this learner is on."""
         return getattr(self, self.SWITCH)
 
-    def q_values(self, observation: Any) -> np.ndarray:
-        return self._in_rewards(super().q_values(observation))
+    def predict(
+        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False
+    ) -> tuple[np.ndarray, Any]:
+        """SB3's ``predict``. Pass the ``state`` that it returns back to it, as ``evaluate_policy`` does.
+
+        In a partly observed task in which no loop pays, the state then keeps it from repeating an action on
+        the same observation for ever. In any other task there is no state.
+        """
+        if not (self.is_scaled and self.discovery.has_partial_view) or self.reward_scale.pays_on_the_way:
+            return super().predict(observation, state, episode_start, deterministic)
+        values = self._inspect(self.policy.greedy_net.member_values, observation).mean(axis=-2)
+        batch_shape, n_actions = values.shape[:-1], values.shape[-1]
+        rows = np.atleast_2d(self._inspect(flatten_inputs, observation, self._denoiser))
+        pairs, recent = pair_hashes(rows, n_actions), recent_pairs(state, episode_start, len(rows))
+        actions = without_repeats(np.atleast_2d(values), pairs, recent).argmax(1)
+        if not deterministic and np.random.rand() < self.exploration_rate:
+            actions = np.array([self.action_space.sample() for _ in actions])
+        return actions.reshape(batch_shape), remembering(recent, pairs, actions)
 
     def get_parameters(self) -> dict[str, dict]:
         grids = {name: th.tensor(np.stack(grid)) for name, grid in self.noise_grids.items()}
@@ -89,29 +115,27 @@ class TaskValueCore(DQNCore):
     def dump_logs(self) -> None:
         if self.is_scaled and self.warmed_up:
             values = self.learner.values(self._recent_observations())
-            self.logger.record("train/task_value", self._in_rewards(values.max(2).mean().item()))
+            self.logger.record("train/task_value", self._as_returns(values).max(2).mean().item())
             if self.noise_grids:
                 entries = sum(np.count_nonzero(widths) for _, widths in self.noise_grids.values())
                 self.logger.record("exploration/noisy_entries", entries)
         super().dump_logs()
 
-    def _in_rewards(self, values: Any) -> Any:
+    def _as_returns(self, outputs: np.ndarray) -> np.ndarray:
         if not self.is_scaled:
-            return values
-        return values * (self.reward_scale.unit or 1.0) + self.reward_scale.offset
+            return super()._as_returns(outputs)
+        scale = self.reward_scale
+        values = without_gaps(expanded(th.from_numpy(outputs), scale.linear_range), self._advantage_coef())
+        return values.numpy() * (scale.unit or 1.0) + scale.offset
 
     # Learning
 
     def _update_task(self, batch_size: int, distinct_fraction: float) -> float:
         self._decay_inputs()
         buffer, episodes = self.replay_buffer, self._episodes
-        indices, follows = self._draw_runs(batch_size, episodes.best, distinct_fraction)
+        indices, follows = self._draw_runs(batch_size, distinct_fraction, unbiased=True)
         observations, rows, next_rows = self._stored(indices, indices + buffer.keys.size)
-        ended = buffer.dones.take(indices) > buffer.timeouts.take(indices)
-        costs = None
-        if episodes.is_predictable:  # where chance brings the agent back, its choice is not to blame
-            revisits, loops = episodes.revisits.take(indices), episodes.loops.take(indices)
-            costs = np.maximum(revisits * self.revisit_cost, loops * self._loop_cost())
+        ended = buffer.terminations(indices)
         steps = Steps(
             rows,
             next_rows,
@@ -119,17 +143,28 @@ class TaskValueCore(DQNCore):
             self.reward_scale.scaled((episodes.averages or buffer).member_rewards(indices), ended[:, None]),
             np.float32(self.gamma) * ~ended,
             follows,
-            costs=costs,
+            costs=episodes.loops.costs(indices, self._loop_cost(), self.revisit_cost),
             masks=buffer.member_masks(indices),
         )
-        along_runs: Any = (
-            True,
-            self.trace,
-            self.cut_trace,
-            *(self._value_bounds() if self.clip_values else ()),
+        low, high = self._value_bounds() if self.clip_values else (-math.inf, math.inf)
+        backup = Backup(
+            double_q=self._double_q(),
+            advantage_coef=self._advantage_coef(),
+            huber=self.loss == "huber",
+            unbiased=True,
+            trace=self.trace,
+            cut_trace=self.cut_trace,
+            imitation=self._imitation(),
+            low=low,
+            high=high,
+            linear_range=self.reward_scale.linear_range,
         )
-        backup = Backup(self.double_q, self._advantage_coef(), self.loss == "huber", *along_runs)
         return self.learner.update(observations, steps, backup, self.max_grad_norm, *self._anchors())
+
+    def _imitation(self) -> float:
+        """Under a partial view, good news also travels back through exploring steps while it is rare."""
+        episodes = self._episodes
+        return IMITATION * episodes.trust**IMITATION_FADE if episodes.loops.are_to_blame else 0.0
 
     def _decay_inputs(self) -> None:
         """Forget what is no longer borne out: a long observation has many entries to overfit to."""
@@ -139,16 +174,21 @@ class TaskValueCore(DQNCore):
             self._decay_due = 0.0
 
     def _draw_runs(
-        self, batch_size: int, best: Any, distinct_fraction: float
+        self, batch_size: int, distinct_fraction: float, unbiased: bool
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Runs around steps of the ``best`` episodes, then distinct pairs, then recent steps, then any."""
+        """Runs from pairs of the best episodes, then from distinct pairs, then around recent steps or any.
+
+        :param unbiased: for the task's value. A favoured step then starts its run, since the steps that led
+            to it would be a selection of lucky outcomes. Otherwise the best episodes are not favoured
+        """
         buffer, n_runs = self.replay_buffer, math.ceil(batch_size / self.n_steps)
         chances = self._rng.random((n_runs + 1, 3))
         round_best, round_distinct, _ = chances[-1].tolist()  # rounding at random keeps small shares
-        n_best = int(n_runs * self.best_fraction + round_best) if len(best) else 0
-        favoured = [best.item(int(chance * len(best))) for chance in chances[:n_best, 1].tolist()]
-        if n_distinct := int((n_runs - n_best) * distinct_fraction + round_distinct):
+        favoured = self._episodes.draw_best(int(n_runs * self.best_fraction + round_best)) if unbiased else []
+        if n_distinct := int((n_runs - len(favoured)) * distinct_fraction + round_distinct):
             favoured += buffer.draw_distinct(n_distinct)
+        if unbiased:
+            chances[: len(favoured), 2] = 0
         return draw_runs(
             *(chances, np.array(favoured, np.int64), self.recent_fraction, self.recent_steps),
             *(self.n_steps, batch_size, buffer.continues.ravel(), buffer.n_envs),
@@ -162,7 +202,7 @@ class TaskValueCore(DQNCore):
             buffer.set_denoiser(self._denoiser)
             self._episodes: Episodes = self._make_episodes()
         rewards = self._episodes.rewards
-        for index in self._episodes.catch_up():
+        for index in self._episodes.catch_up(scale.base):
             scale.note(rewards.item(index), buffer.dones.item(index) > buffer.timeouts.item(index))
         if (factor := scale.settle(self.gamma)) != 1:
             self._rescale(factor)
@@ -188,35 +228,68 @@ class TaskValueCore(DQNCore):
                 row -= weight * self.loop_penalty * counts[key]
         return scores
 
+    def _choose_actions(self, observations: ObservationBatch) -> np.ndarray:
+        actions = super()._choose_actions(observations)
+        for env in range(self.n_envs) if self.is_scaled else ():
+            held = self._persistence[env].held_action(self._rng) if self._explores(env) else None
+            forced = self._forced_action(env, observations.keys[env])
+            self._was_forced[env] = forced is not None
+            if held is not None or forced is not None:
+                actions[env] = forced if held is None else held
+        return actions
+
+    def _forced_action(self, env: int, key: bytes) -> int | None:
+        if not (self.forced_tries and self.discovery.has_dried_up and self._surveys(env)):
+            return None
+        plain_key = key if self._denoiser is None else self._denoiser(key)
+        return least_tried(self.replay_buffer.tries(plain_key), self.forced_tries)
+
     def _start_learning(self, observations: ObservationBatch, indices: np.ndarray) -> None:
         if self.is_scaled:
-            self.noise_grids = find_noise(self.replay_buffer) if self.denoise else {}
+            buffer = self.replay_buffer
+            self.noise_grids = find_noise(buffer) if self.denoise else {}
             self._make_denoiser()
-            self.reward_scale.start(self.replay_buffer.rewards.take(indices), self.centre_rewards)
+            rewards, ended = buffer.rewards.take(indices), buffer.terminations(indices)
+            self.reward_scale.start(rewards, ended, self.gamma, self.centre_rewards)
             self._catch_up()
+            self.discovery.note(len(indices), buffer.n_pairs(), self._episodes.loops)
 
     def _observe(self, indices: np.ndarray) -> None:
+        buffer, steps = self.replay_buffer, indices.tolist()
         if self.is_scaled:
             self._catch_up()
+            self.discovery.note(len(steps), sum(map(buffer.is_only_one, steps)), self._episodes.loops)
         if self.loop_penalty:
-            buffer = self.replay_buffer
-            for counts, index in zip(self._episode_counts, indices.tolist(), strict=True):
-                counts.add(buffer.plain_keys.item(index), buffer.actions.item(index))
+            for counts, persistence, index in zip(
+                self._episode_counts, self._persistence, steps, strict=True
+            ):
+                key, action = buffer.plain_keys.item(index), buffer.actions.item(index)
+                if not persistence.is_holding:  # or else the penalty would undo the hold
+                    counts.add(key, action)
+                persistence.note(action, has_moved=key != buffer.plain_keys.item(index + buffer.keys.size))
+
+    def _interrupted(self) -> np.ndarray | bool:
+        return self.is_scaled and self._episodes.interrupted
 
     def _start_episodes(self, envs: np.ndarray) -> None:
         for env in envs:
             self._episode_counts[env].clear()
+            self._persistence[env].clear()
 
     # Parts
 
     def _setup_model(self) -> None:
-        if self.format_version == 1:
-            setattr(self, self.SWITCH, False)  # files of that format do not have the setting
         super()._setup_model()
-        self._episode_counts = [EpisodeCounts(int(self.action_space.n)) for _ in range(self.n_envs)]
+        n_actions = int(self.action_space.n)
+        self._episode_counts = [EpisodeCounts(n_actions) for _ in range(self.n_envs)]
+        self._persistence = [Persistence(n_actions) for _ in range(self.n_envs)]
+        self._was_forced = [False] * self.n_envs
         self._make_denoiser()
         if self.is_scaled:
             self.reward_scale, self._episodes = self._make_reward_scale(), self._make_episodes()
+
+    def _fresh_trackers(self) -> dict[str, th.nn.Module]:
+        return super()._fresh_trackers() | ({"discovery": Discovery()} if self.is_scaled else {})
 
     def _make_denoiser(self) -> None:
         grids, codec = self.noise_grids, self.replay_buffer.codec
@@ -229,13 +302,22 @@ class TaskValueCore(DQNCore):
             check_idle(self, OPTIONS, usual_defaults(TaskValueCore), f"{self.SWITCH}=True")
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_episodes", "_episode_counts", "_denoiser"]
+        own = ["_episodes", "_episode_counts", "_persistence", "_was_forced", "_denoiser"]
+        return [*super()._excluded_save_params(), *own]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         modules, tensors = super()._get_torch_save_params()
         return modules + ["reward_scale"] * self.is_scaled, tensors
 
     # Hooks
+
+    def _explores(self, env: int) -> bool:
+        """Whether this env's episode may spend steps on holding an action."""
+        return True
+
+    def _surveys(self, env: int) -> bool:
+        """Whether this env's episode is one of those that make ``forced_tries``."""
+        return True
 
     def _make_reward_scale(self) -> RewardScale:
         return RewardScale()
@@ -252,6 +334,9 @@ class TaskValueCore(DQNCore):
 
     def _loop_cost(self) -> float:
         return self.loop_cost
+
+    def _double_q(self) -> bool:
+        return self.double_q
 
     def _advantage_coef(self) -> float:
         return self.advantage_coef

@@ -14,6 +14,8 @@ from sb3_ext.agents.trackers.ladder import Ladder
 from sb3_ext.agents.validation import check_idle, check_novelty
 from sb3_ext.observations import ObservationBatch
 
+# As a share of a new pair, in deciding how many steps a beta gets.
+FORCED_TRY_WORTH = 0.01
 OPTIONS = (
     *("betas", "exploit_share", "revisit_penalty", "first_visits_only", "carry_on"),
     *("novelty_gamma", "novelty_trace", "novelty_advantage"),
@@ -27,7 +29,7 @@ class TwoValueCore(TaskValueCore):
     It acts on Q_task + beta (Q_novel + optimism), with one beta for each episode, and ``predict`` is
     greedy on Q_task. Without a bonus there is only Q_task, and the options after the first are refused.
 
-    :param two_values: False is one Q for both reward and bonus. None is True if there is a bonus
+    :param two_values: False is one Q for both reward and bonus. Its bonus pays for not ending an episode
     :param betas: the weights of novelty, largest first. Episodes with the last are the exploiting ones
     :param exploit_share: of the steps, for exploiting, while that does worse than the best episode
     :param revisit_penalty: Q_novel's cost of reaching an observation already seen in the episode
@@ -40,7 +42,7 @@ class TwoValueCore(TaskValueCore):
 
     SWITCH = "two_values"
 
-    two_values: Any = None
+    two_values: bool = True
     betas: Sequence[float] = (1e4, 0.3, 0.01)
     exploit_share: float = 0.6
     revisit_penalty: float = auto(0.03)
@@ -75,9 +77,9 @@ class TwoValueCore(TaskValueCore):
 
     def _update_novelty(self, batch_size: int) -> float:
         buffer = self.replay_buffer
-        indices, follows = self._draw_runs(batch_size, (), self.distinct_fraction)
+        indices, follows = self._draw_runs(batch_size, self.distinct_fraction, unbiased=False)
         next_places, revisits = indices + buffer.keys.size, self._episodes.revisits.take(indices)
-        ended = (buffer.dones.take(indices) > buffer.timeouts.take(indices)).nonzero()[0]
+        ended = buffer.terminations(indices).nonzero()[0]
         discounts = np.full(len(indices), self.novelty_gamma, np.float32)
         if not self.carry_on:
             discounts[ended] = 0
@@ -93,12 +95,15 @@ class TwoValueCore(TaskValueCore):
         steps = Steps(
             rows, next_rows, buffer.actions.take(indices), rewards[:, None], discounts, follows, optimism
         )
-        backup = Backup(False, self.novelty_advantage, self.loss == "huber", False, self.novelty_trace)
+        backup = Backup(
+            double_q=False, advantage_coef=self.novelty_advantage, huber=True, trace=self.novelty_trace
+        )
         return self.novelty_learner.update(observations, steps, backup, self.max_grad_norm)
 
     def _rescale(self, factor: float) -> None:
-        self.q_net.scale_output(factor)
-        self.q_net_target.scale_output(factor)
+        # A unit shrinks only once a ruinous loss proves to be the exception, and that is then learnt anew.
+        for network in {self.q_net, self.q_net_target, self.policy.greedy_net}:
+            network.scale_output(min(factor, 1))
 
     # Acting
 
@@ -121,10 +126,18 @@ class TwoValueCore(TaskValueCore):
             return
         buffer, episodes = self.replay_buffer, self._episodes
         for env, index in enumerate(indices.tolist()):
-            self.ladder.step(env, buffer.is_only_one(index))
-            if buffer.dones.item(index):
-                extremes = episodes.best_return, episodes.worst_return
-                self.ladder.finish(env, episodes.returns[env], *extremes, self.exploit_share)
+            self.ladder.step(env, buffer.is_only_one(index) or FORCED_TRY_WORTH * self._was_forced[env])
+            if buffer.dones.item(index) or episodes.interrupted[env]:
+                total = None if episodes.interrupted[env] else episodes.returns[env]
+                self.ladder.finish(
+                    env, total, episodes.best_return, episodes.worst_return, self.exploit_share
+                )
+
+    def _explores(self, env: int) -> bool:
+        return not self.has_novelty or self.ladder.rungs[env] < len(self.betas) - 1
+
+    def _surveys(self, env: int) -> bool:
+        return not self.has_novelty or self.ladder.rungs[env] == len(self.betas) - 2
 
     def _start_episodes(self, envs: np.ndarray) -> None:
         super()._start_episodes(envs)

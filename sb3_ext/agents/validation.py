@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from gymnasium import spaces
-from stable_baselines3 import DQN
 from stable_baselines3.common.preprocessing import get_obs_shape
 from stable_baselines3.common.vec_env import VecNormalize, VecTransposeImage
 
@@ -26,6 +25,7 @@ from sb3_ext.observations import check_observation_space
 MAX_BATCH_SIZE = 65_536
 MAX_N_STEPS = 1000
 MAX_BETAS = 64
+_OWN_PREDICTS = ("sb3_ext.", "stable_baselines3.")
 
 
 def check_spaces(agent: str, env: Any) -> None:
@@ -56,7 +56,7 @@ def check_changes(model: Any) -> None:
     replaced = {
         "the replay buffer's sample()": _is_replaced(buffer, "sample", TransitionBuffer),
         "the replay buffer's _get_samples()": _is_replaced(buffer, "_get_samples", TransitionBuffer),
-        "predict()": _is_replaced(model, "predict", DQN),
+        "predict()": not getattr(model.predict, "__module__", "").startswith(_OWN_PREDICTS),
         "the policy's predict()": _is_replaced(model.policy, "predict", MlpPolicy),
         "the policy's _predict()": _is_replaced(model.policy, "_predict", MlpPolicy),
         "q_net's _predict()": _is_replaced(model.q_net, "_predict", EnsembleQNetwork),
@@ -117,7 +117,8 @@ def check_task_value(model: Any) -> None:
         setattr(model, name, check_flag(name, getattr(model, name)))
     for name in ("revisit_cost", "loop_cost", "trace", "cut_trace", "best_fraction"):
         setattr(model, name, check_number(name, getattr(model, name), 0, 1))
-    model.input_decay = check_number("input_decay", model.input_decay, 0)
+    for name in ("input_decay", "forced_tries"):
+        setattr(model, name, check_number(name, getattr(model, name), 0))
 
 
 def check_novelty(model: Any) -> None:

@@ -20,8 +20,8 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import check_for_correct_spaces, is_vectorized_observation, safe_mean
 
 from gym_hardexplore.checks import argument_names, check_arguments, check_integer, without_numpy
-from sb3_ext.formats import check_format
 from sb3_ext.last_observations import keep_last_observations
+from sb3_ext.storage.formats import check_format
 
 FORMAT_VERSION = 1
 MAX_ROLLOUT_STEPS = 1000

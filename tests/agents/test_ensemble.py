@@ -187,7 +187,7 @@ def test_the_defaults_learn_deep_sea_and_no_prior_or_ensemble_does_not():
 def test_the_unit_allows_for_rewards_not_yet_seen():
     def unit(warm_up, *later):
         scale = PriorScale()
-        scale.start(np.array(warm_up), centre=False)
+        scale.start(np.array(warm_up), np.zeros(len(warm_up), bool), 0.99, centre=True)
         for reward, ended in [*((reward, False) for reward in warm_up), *later]:
             scale.note(reward, ended)
         scale.settle(0.99)
@@ -196,7 +196,8 @@ def test_the_unit_allows_for_rewards_not_yet_seen():
         assert copy.unit == scale.unit
         return scale.unit
 
-    assert unit([0, 0, 0]) == unit([0, 0, 0.001]) == 1
+    assert unit([0, 0, 0]) == unit([0, 0, 0.01]) == 1
+    assert unit([0, 0, -1e-6]) == pytest.approx(150e-6)
     assert unit([0, -0.1, -0.1]) == 15
     assert unit([-2, -2, -2]) == 50
     assert unit([0, 0, 0], (1e-6, True)) == 1e-6
@@ -239,11 +240,11 @@ def test_the_first_releases_defaults_can_be_asked_for():
         BootstrappedDQN("MlpPolicy", "CartPole-v1", bounded=False, trace=0.5)
 
 
-def test_on_short_observations_predict_follows_the_weights_slowly(small):
+def test_predict_follows_the_weights_slowly(small):
     model = small("bsp", learning_rate=0.0).learn(32)
+    model._n_updates, model._unsmoothed = 10**6, 0
     before = model.q_values(np.ones(10, np.float32))
-    model.steps_seen = 10**6
     with th.no_grad():
         model.q_net.q_net[-1].bias += 1
     moved = model.learn(32, reset_num_timesteps=False).q_values(np.ones(10, np.float32)) - before
-    assert moved == pytest.approx([model.reward_scale.unit * 32 / 5000] * 2, rel=1e-2)
+    assert moved == pytest.approx([model.reward_scale.unit * 32 / 2500] * 2, rel=1e-2)

@@ -40,13 +40,7 @@ def test_revisits_and_loops_are_each_episodes_and_each_envs_own():
     walk(buffer, [7, 3], [2, 0])  # the first env was reset, and the second goes on
     for episodes in (read(buffer), read(pickle.loads(pickle.dumps(buffer)))):
         assert episodes.revisits[:12].reshape(6, 2).T.tolist() == [[0, 0, 1, 0, 0, 0], [1, 0, 0, 1, 0, 1]]
-        assert episodes.loops[:12].reshape(6, 2).T.tolist() == [[0, 1, 0, 0, 0, 0], [1, 1, 0, 0, 1, 0]]
-
-
-@pytest.mark.parametrize(("path", "expected"), [([0, 1, 0, 1, 0], True), ([0, 1, 0, 2, 0, 3], False)])
-def test_a_task_is_predictable_if_repeated_pairs_lead_to_the_same_place(path, expected):
-    walk(buffer := empty(), path)
-    assert read(buffer).is_predictable == expected
+        assert episodes.loops.opens[:12].reshape(6, 2).T.tolist() == [[0, 1, 0, 0, 0, 0], [1, 1, 0, 0, 1, 0]]
 
 
 def test_the_best_episodes_are_good_and_are_still_stored(monkeypatch):
@@ -62,12 +56,13 @@ def test_the_best_episodes_are_good_and_are_still_stored(monkeypatch):
 
 def test_an_endless_episode_keeps_bounded_tables_and_marks_no_overwritten_step(monkeypatch):
     monkeypatch.setattr(module, "MAX_OBSERVATIONS", 8)
-    episodes = Episodes(buffer := empty(4))
-    for start, end in [*((i, i + 1) for i in range(50)), (50, 44)]:
+    episodes, interruptions = Episodes(buffer := empty(4)), 0
+    for start, end in [*((i, i + 1) for i in range(54)), (54, 48)]:
         walk(buffer, [start, end], ends=False)
         episodes.catch_up()
-    assert len(episodes._running[0].outcomes) == len(episodes._running[0].last_steps) == 8
-    assert (episodes.revisits.sum(), episodes.loops.sum()) == (1, 0)
+        interruptions += episodes.interrupted[0]
+    assert (interruptions, len(episodes._running[0].stint.last_steps)) == (6, 7)
+    assert (episodes.revisits.sum(), episodes.loops.opens.sum()) == (1, 0)
 
 
 def test_centring_lowers_every_return_alike():
@@ -99,7 +94,7 @@ def test_a_cost_for_each_step_becomes_one_reward_at_the_goal():
 
 
 def test_shortfall_and_shares():
-    assert [shortfall(returns, 10, 2) for returns in ([], [10], [9, 7], [2])] == [0, 0, 0.25, 1]
+    assert [shortfall(returns, 10, 2) for returns in ([], [10], [9, 7], [2], [2, 10])] == [0, 0, 0.25, 1, 0]
     assert shortfall([3], 3, 3) == 0
     assert shares(np.array([0.299, 0.095]), 0.0).tolist() == pytest.approx([0.75, 0.25])
     assert shares(np.array([0.299, 0.095]), 0.6).tolist() == pytest.approx([0.3, 0.7])

@@ -107,7 +107,9 @@ def test_with_one_value_optimism_scales_with_the_largest_reward_above_one(small,
     unseen = np.full((1, 4), 0.1, np.float32)
     batch, bonus = model._batch(model.replay_buffer.codec.encode(unseen)), model.bonus_values(unseen)
     np.testing.assert_allclose(
-        model._action_scores(batch), model.q_values(unseen) + factor * 2 * bonus, atol=1e-3
+        model._action_scores(batch),
+        model.q_net(batch.inputs).numpy(force=True) + factor * 2 * bonus,
+        atol=1e-3,
     )
     np.testing.assert_allclose(model._bootstrap_optimism(batch, np.array([0])), factor * 3 * bonus, atol=1e-3)
 

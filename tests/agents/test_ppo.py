@@ -38,10 +38,13 @@ def test_rewards_are_normalised_as_vec_normalize_does():
     np.testing.assert_allclose(ours.policy.features_extractor.moments.std, seen.std(0), rtol=1e-4)
 
 
-def test_the_bonus_is_learnt_from_and_logged_but_is_in_no_return():
-    model = BonusPPO("MlpPolicy", poles(), Two, reward_coef=0.25, normalize=False, **SHORT)
+@pytest.mark.parametrize(("centre", "reward"), [(False, 1.5), (True, 1)])
+def test_the_bonus_is_learnt_from_and_logged_but_is_in_no_return(centre, reward):
+    model = BonusPPO(
+        "MlpPolicy", poles(), Two, reward_coef=0.25, normalize=False, centre_bonus=centre, **SHORT
+    )
     model.learn(640, log_interval=None)
-    assert (model.rollout_buffer.rewards == 1.5).all()
+    assert (model.rollout_buffer.rewards == reward).all()
     assert model.logger.name_to_value["exploration/intrinsic_reward"] == pytest.approx(0.5 * 384 / 640)
     assert all(episode["r"] == episode["l"] for episode in model.ep_info_buffer)
     returns, lengths = evaluate_policy(model, model.get_env(), 4, return_episode_rewards=True)

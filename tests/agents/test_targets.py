@@ -45,15 +45,18 @@ def run(last_reward, **more):
         (run(-10.0), {}, [1 + 4 / 2, 2 / 2, -10]),  # bad news stops at the next best action
         (run(22.0, follows=th.tensor([False, True, False])), {}, [1 + 4 / 2, 7, 22]),
         (run(-10.0, optimism=th.tensor([[3.0, 0], [0, 4], [9, 9]])), {}, [1 + 5.5 / 2, (2 + 4) / 2, -10]),
-        (run(22.0), {"peng": True}, [1 + (4 + 7) / 4, 7, 22]),
-        (run(-10.0), {"peng": True}, [1 + (4 - 0.2 * 5) / 2, (6 - 10) / 4, -10]),  # the first is cut
-        (run(22.0), {"peng": True, "high": 5.0}, [1 + (4 - 0.2 * 1.5) / 2, 2.5, 22]),
+        # The third step's action is the greedy one. The second's is not: it falls 2 short of V.
+        (run(22.0), {"unbiased": True}, [1 + (4 + 0.2 * 5) / 2, (6 + 0.5 * 16) / 2, 22]),
+        (run(-10.0), {"unbiased": True}, [1 + (4 - 0.2 * 3) / 2, (6 - 0.5 * 16) / 2, -10]),
+        (run(22.0), {"unbiased": True, "high": 5.0}, [1 + (4 + 0.2 * 4.5) / 2, (5 + 0.5 * 16) / 2, 22]),
+        (run(22.0), {"unbiased": True, "imitation": 0.5}, [1 + (4 + 0.2 * 5 + 0.5 * 3) / 2, 7, 22]),
+        (run(22.0, costs=th.tensor([0, 0, 0.5])), {"unbiased": True}, [1 + (4 + 0.2 * 2.25) / 2, 4.25, 11]),
     ],
 )
 def test_targets_along_a_run(steps, settings, expected):
     backup = Backup(False, 0.0, False, trace=0.5, cut_trace=0.2, **settings)
-    wanted = targets.targets_along_runs(RUN_VALUES, RUN_VALUES, steps, backup, 3)
-    assert wanted[:, 0].tolist() == pytest.approx(expected)
+    compute = targets.unbiased_targets if backup.unbiased else targets.optimistic_targets
+    assert compute(RUN_VALUES, RUN_VALUES, steps, backup, 3)[:, 0].tolist() == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +65,7 @@ def test_targets_along_a_run(steps, settings, expected):
         (run(6.5), Backup(False, 0.0, False), (9 + 1 + 0.25) / 3),  # y is 3, 3 and 6.5, and Q is 0, 2 and 6
         (run(6.5), Backup(False, 0.0, True), (2.5 + 0.5 + 0.125) / 3),
         (run(6.5), Backup(False, 0.5, False), (9 + 0 + 0.25) / 3),
-        (run(-1.0, costs=th.tensor([1 / 3, 0, 0.5])), Backup(False, 0.0, False), (4 + 1 + 49) / 3),
+        (run(-1.0, costs=th.tensor([1 / 3, 0, 0.5])), Backup(False, 0.0, False, True), (4 + 1 + 49) / 3),
         (run(6.5, masks=th.tensor([[0.0], [1], [1]])), Backup(False, 0.0, False), 1.25 / 3),
     ],
 )

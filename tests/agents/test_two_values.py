@@ -92,14 +92,14 @@ def batches(noise_env, **settings):
         return 0.0
 
     model.learner.update = model.novelty_learner.update = record
-    model._draw_runs = lambda *_: (np.arange(5), model.replay_buffer.continues[:5, 0])
+    model._draw_runs = lambda *_, **__: (np.arange(5), model.replay_buffer.continues[:5, 0])
     model.set_logger(model._setup_learn(1) and model.logger)
     model._update(5)
     return given
 
 
 def test_what_each_value_learns_from(noise_env):
-    (novel, optimistic), (task, pengs) = batches(
+    (novel, optimistic), (task, backup) = batches(
         noise_env, novelty_gamma=0.25, reward_coef=0.5, revisit_penalty=0.1
     )
     assert novel.next_rows.tolist() == [1, 0, 3, 4, 6]  # a real ending leads to the next episode's start
@@ -109,38 +109,37 @@ def test_what_each_value_learns_from(noise_env):
     assert task.next_rows.tolist() == [1, 0, 2, 4, 6]
     assert task.discounts.tolist() == [0.5, 0.5, 0, 0.5, 0.5]
     assert task.rewards[:, 0].tolist() == [0, 0, 1, 0, 0.5]
-    assert task.costs.tolist() == pytest.approx([0.2, 0.1, 0, 0, 0])
-    assert task.optimism is None
-    assert (optimistic.peng, pengs.peng, pengs.low, pengs.high) == (False, True, 0, 2)
+    assert task.costs is None and task.optimism is None
+    assert (optimistic.unbiased, backup.unbiased, backup.low, backup.high) == (False, True, 0, 2)
 
 
 def test_the_same_with_the_parts_switched_off(noise_env):
-    (novel, _), (_, pengs) = batches(
+    (novel, _), (_, backup) = batches(
         noise_env, novelty_gamma=0.25, carry_on=False, first_visits_only=False, clip_values=False
     )
     assert novel.discounts.tolist() == [0.25, 0.25, 0, 0.25, 0.25]
     assert novel.optimism[1].tolist() == [1, 10]
-    assert pengs.high == np.inf
+    assert backup.high == np.inf
 
 
 @pytest.mark.parametrize(("scales", "unit"), [(True, 8), (False, 1)])
 def test_each_env_acts_on_the_tasks_value_and_its_own_share_of_novelty(small, scales, unit):
     envs = make_vec_env(Corridor, 2, env_kwargs={"prize": 8.0})
     model = small("approx-rnd", envs, betas=(3, 0.5), loop_penalty=0.0, scale_with_reward=scales).learn(400)
-    model.learner.update_target(1)
     model.ladder.rungs[:], states = [1, 0], np.eye(6, dtype="f")[[2, 4]]
     novelty = model.novelty_values(states) + model.bonus_values(states)
     scores = model._action_scores(model._batch(model.replay_buffer.codec.encode(states)))
-    np.testing.assert_allclose(scores, model.q_values(states) / unit + [[0.5], [3]] * novelty, atol=1e-4)
+    task = 8 * model.q_net(th.tensor(states)).numpy(force=True)
+    np.testing.assert_allclose(scores, task / unit + [[0.5], [3]] * novelty, atol=1e-4)
     assert np.abs(model.q_values(states)).max() > 0.1
 
 
 def test_predict_and_q_values_use_the_smoothed_copy(small):
     model, states = small("approx-rnd", Corridor()), np.eye(6, dtype="f")
     with th.no_grad():
-        model.q_net_target.q_net[-1].bias[1] = 1
+        model.policy.greedy_net.q_net[-1].bias[1] = 1
     assert model.predict(states, deterministic=True)[0].tolist() == [1] * 6
-    assert model.q_values(states[0]).tolist() == [0, 1]
+    assert model.q_values(states[0]).tolist() == pytest.approx([0.8, 1])
 
 
 @pytest.mark.parametrize(("size", "expected"), [(256, 1), (257, 2)])
@@ -168,7 +167,7 @@ def test_the_log_shows_both_values_the_betas_and_the_exploiting_return(small):
     model = small("approx-rnd", Corridor(8.0), betas=(100, 0.01)).learn(1000)
     model.logger.dump = lambda step: None
     model.train(1, 8)
-    model.learner.update_target(1)
+    model.policy.greedy_net.load_state_dict(model.q_net.state_dict())
     model.dump_logs()
     log, recent = model.logger.name_to_value, model.replay_buffer.observations[:, 0][-64:]
     assert log["train/loss"] > 0 and log["train/novelty_loss"] > 0
@@ -188,10 +187,16 @@ OTHER_VALUES = {
         "novelty_gamma": 0.5,
         "novelty_trace": 0.5,
     },
-    **{"revisit_cost": 0.9, "loop_cost": 0.9, "trace": 0.1, "cut_trace": 1.0, "best_fraction": 1.0},
+    **{"trace": 0.1, "cut_trace": 1.0, "best_fraction": 1.0},
     **dict.fromkeys(["first_visits_only", "carry_on", "centre_rewards"], False),
     **{"n_steps": 2, "double_q": True, "tau": 1.0, "target_update_interval": 50, "advantage_coef": 0.0},
-    **{"recent_fraction": 0.9, "distinct_fraction": 0.0, "loss": "mse", "max_grad_norm": 1e-3, "gamma": 0.5},
+    **{
+        "recent_fraction": 0.9,
+        "distinct_fraction": 0.0,
+        "loss": "huber",
+        "max_grad_norm": 1e-3,
+        "gamma": 0.5,
+    },
     **{"action_coef": 0.0, "bootstrap_coef": 0.0, "reward_coef": 1.0, "loop_penalty": 0.0, "thompson": True},
 }
 
@@ -206,7 +211,13 @@ def test_every_argument_has_an_effect(small):
 
     usual = weights()
     assert [name for name, value in OTHER_VALUES.items() if (weights(**{name: value}) == usual).all()] == []
-    assert {*OPTIONS} - {*OTHER_VALUES} == {"denoise", "clip_values"}
+    assert {*OPTIONS} - {*OTHER_VALUES} == {
+        "denoise",
+        "clip_values",
+        "revisit_cost",
+        "loop_cost",
+        "forced_tries",
+    }
 
 
 @pytest.mark.parametrize(
@@ -228,11 +239,7 @@ def test_a_bad_or_idle_setting_is_named(settings, message):
 
 
 def test_which_agents_have_two_values():
-    assert [kind("MlpPolicy", Corridor()).two_values for kind in (ApproxRNDDQN, RNDDQN, BonusDQN)] == [
-        1,
-        1,
-        0,
-    ]
+    assert all(kind("MlpPolicy", Corridor()).two_values for kind in (ApproxRNDDQN, RNDDQN, BonusDQN))
     names = ["count", "dqn", "approx-rnd-action", "approx-rnd-reward"]
     kinds = [
         (model.two_values, model.has_novelty) for model in (make_agent(name, Corridor()) for name in names)

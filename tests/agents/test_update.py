@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_ext import BonusDQN, make_agent
 from sb3_ext.agents.learners import CompiledLearner, Learner
+from sb3_ext.agents.targets import Backup, Steps
 from sb3_ext.compiled import table
 
 
@@ -24,7 +25,13 @@ from sb3_ext.compiled import table
 def test_a_bonus_free_update_is_stock_dqns(n_steps, activation, max_grad_norm):
     shared = {"learning_rate": 1e-2, "gamma": 0.9, "max_grad_norm": max_grad_norm, "n_steps": n_steps}
     shared |= {"policy_kwargs": {"activation_fn": activation}, "learning_starts": 999, "device": "cpu"}
-    plain = {"double_q": False, "advantage_coef": 0.0, "input_scale": None, "loss": "huber"}
+    plain = {
+        "two_values": False,
+        "double_q": False,
+        "advantage_coef": 0.0,
+        "input_scale": None,
+        "loss": "huber",
+    }
     ours = BonusDQN("MlpPolicy", "CartPole-v1", seed=0, **shared, **plain).learn(100)
     stock = DQN("MlpPolicy", "CartPole-v1", buffer_size=100, **shared)
     stock.set_logger(Logger(None, []))
@@ -80,6 +87,13 @@ def chain():
     return gym.make("RandomisedChain-v0", length=6)
 
 
+def ruinous():
+    """It has a loss so large that values go beyond the linear range."""
+    return gym.wrappers.TransformReward(
+        gym.make("OracleMDP-v0", kind="traps"), lambda r: 1e4 * r if r < 0 else 0.01
+    )
+
+
 def lakes():
     return make_vec_env("FrozenLake-v1", 3, env_kwargs={"is_slippery": False, "reward_schedule": (1, -1, 0)})
 
@@ -107,6 +121,7 @@ ONE = {"two_values": False}
         ("bsr", sea, {"prior_l2": 0.1}),
         ("ensemble-rlsvi", sea, {}),
         ("dqn", sea, ONE),
+        ("dqn", ruinous, {"learning_rate": 0.02}),
         ("count", lambda: gym.make("RandomMaze-v0"), ONE),
         ("count", lambda: gym.make("RandomisedChain-v0"), ONE | {"max_grad_norm": 0.01}),
         ("dqn", chain, {"double_q": True}),
@@ -131,6 +146,29 @@ def test_the_compiled_learner_takes_the_plain_steps(small, name, make_env, setti
         for model in (fast, plain)
     ]
     assert losses[0] == pytest.approx(losses[1], rel=0.01, abs=1e-7)
+
+
+@pytest.mark.parametrize("double_q", [False, True])
+def test_the_compiled_loss_is_the_plain_one_with_every_term_at_once(small, double_q):
+    model, rng = small("bsp", sea(), policy_kwargs=MOMENTUM).learn(60), np.random.default_rng(0)
+    observations, rows, next_rows = model._stored(
+        np.arange(32), np.arange(32) + model.replay_buffer.keys.size
+    )
+    rewards, costs, masks = rng.normal(size=(32, 3)), rng.random(32) / 2, rng.random((32, 3)) < 0.8
+    given = (
+        rows,
+        next_rows,
+        rng.integers(2, size=32),
+        rewards.astype("f"),
+        np.full(32, 0.9, "f"),
+        np.arange(32) % 8 < 7,
+    )
+    steps = Steps(*given, costs=costs.astype("f"), masks=masks.astype("f"))
+    backup = Backup(double_q, 0.5, False, True, 0.8, 0.3, imitation=0.4, low=-1.0, high=0.5, linear_range=0.1)
+    plain = make_plain(copy.deepcopy(model))
+    losses = [each.learner.update(observations, steps, backup, 10.0) for each in (model, plain)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+    np.testing.assert_allclose(*(each.policy.parameters_to_vector() for each in (model, plain)), atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["approx-rnd", "bsp"])
@@ -165,7 +203,7 @@ def test_one_value_repeats_the_runs_of_the_first_release(name):
     env = gym.make("RandomisedChain-v0", length=10)
     model = make_agent(name, env, seed=0, learning_starts=20, two_values=False).learn(80)
     assert "".join(map(str, model.replay_buffer.actions[:80].ravel())) == expected["actions"]
-    np.testing.assert_allclose(model.q_values(np.eye(10, dtype="f")[0]), expected["q"], atol=5e-3)
+    np.testing.assert_allclose(model.q_net(th.eye(10)[:1]).detach()[0], expected["q"], atol=5e-3)
 
 
 def test_compiled_rmsprop_leaves_torchs_state_and_carries_on_from_it(small):

@@ -108,7 +108,7 @@ class Learner:
         if self.target is None:
             return online, online.detach()
         with th.no_grad():
-            if backup.advantage_coef:
+            if backup.advantage_coef or backup.unbiased:
                 return online, self.target.member_values(inputs)
             needed = to_device(np.unique(steps.next_rows), online.device)
             old = online.new_zeros(len(observations), *online.shape[1:])

@@ -18,10 +18,13 @@ N_RETURNS = 10
 
 
 def shortfall(returns: Sequence[float], best: float, worst: float) -> float:
-    """How far the mean of ``returns`` lies below the best episode's, from 0 to 1 at the worst's."""
+    """How far ``returns`` lie below the best episode's, from 0 to 1 at the worst's.
+
+    Their mean counts, or the last if that is better, since the earlier ones may predate what was learnt.
+    """
     if not returns or best <= worst:
         return 0.0
-    return min(max((best - sum(returns) / len(returns)) / (best - worst), 0.0), 1.0)
+    return min(max((best - max(sum(returns) / len(returns), returns[-1])) / (best - worst), 0.0), 1.0)
 
 
 def shares(yields: np.ndarray, claimed: float) -> np.ndarray:
@@ -46,20 +49,23 @@ class Ladder(nn.Module):
         self.steps = np.zeros(n_rungs)
         self._lately = np.zeros((2, n_rungs))  # new pairs, and steps
         self._ahead = np.zeros(n_rungs)  # steps beyond each one's share
-        self._running = [[0, 0] for _ in range(n_envs)]
+        self._running = [[0.0, 0] for _ in range(n_envs)]
 
-    def step(self, env: int, is_new: bool) -> None:
+    def step(self, env: int, found: float) -> None:
         running = self._running[env]
-        running[0] += is_new
+        running[0] += found
         running[1] += 1
 
-    def finish(self, env: int, total: float, best: float, worst: float, most_claimed: float) -> None:
-        """End an episode of return ``total``. Exploiting claims steps while it falls short of the best."""
+    def finish(self, env: int, total: float | None, best: float, worst: float, most_claimed: float) -> None:
+        """End an episode of return ``total``. Exploiting claims steps while it falls short of the best.
+
+        An episode that is only interrupted has no return.
+        """
         rung, length = self.rungs[env], self._running[env][1]
         self.steps[rung] += length
         self._lately *= math.exp(-length / (MEMORY * self.steps.sum()))
         self._lately[:, rung] += self._running[env]
-        if rung == len(self.steps) - 1:
+        if rung == len(self.steps) - 1 and total is not None:
             self.returns = [*self.returns, total][-N_RETURNS:]
         claimed = most_claimed * min(shortfall(self.returns, best, worst) / FULL_SHORTFALL, 1)
         found, taken = self._lately + 1e-3  # one that has not been tried counts as finding all that it can
@@ -70,7 +76,7 @@ class Ladder(nn.Module):
         # The other envs' episodes are not counted until they end, so each stands for one like the last.
         others = np.bincount(np.delete(self.rungs, env), minlength=len(self.steps))
         self.rungs[env] = (self._ahead + others * max(self._running[env][1], 1)).argmin()
-        self._running[env] = [0, 0]
+        self._running[env] = [0.0, 0]
 
     def get_extra_state(self) -> dict[str, Any]:
         arrays = {name: getattr(self, name).tolist() for name in ("steps", "_lately", "_ahead")}

@@ -61,7 +61,8 @@ class RewardAverages:
             old.change(self._added.item(index), -1)
             if not old.count:
                 del self._by_key[old.key]
-        here, after = buffer.plain_hashes.item(index), buffer.plain_hashes.item(index + buffer.keys.size)
+        # With their noise, since what looks like noise may decide the reward.
+        here, after = buffer.hashes.item(index), buffer.hashes.item(index + buffer.keys.size)
         ended = buffer.dones.item(index) > buffer.timeouts.item(index)
         key, reward = hash((here, buffer.actions.item(index), after, ended)), buffer.rewards.item(index)
         self._of_index[index] = repeats = self._by_key.setdefault(key, _Repeats(key, reward))

@@ -173,6 +173,7 @@ METRICS = {
     "unique_states": Kind(True),
     "greedy_return": Kind(True, is_greedy=True),
     "greedy_success_rate": Kind(True, is_greedy=True),
+    "greedy_optimality": Kind(True, is_greedy=True),
     "greedy_area": Kind(True, read=_greedy_area, is_greedy=True, check=check_evaluated),
     "bsuite_score": Kind(True, read=_bsuite_score, check=_check_bsuite),
     "first_positive_step": Kind(False),

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from gym_hardexplore.checks import check_integer
+from gym_hardexplore.envs.oracle import TabularTask
 from sb3_ext.experiments.runs import checkpoints
 from sb3_ext.experiments.runs.agents import agent_class
 from sb3_ext.experiments.runs.environments import episode_limit, make_env
@@ -63,9 +64,14 @@ def evaluate(
             returns.append(total)
             successes.append(info.get("is_success"))
             capped += not ended
+        task = env.unwrapped
     result = {"greedy_return": round(fmean(returns), 6), "greedy_episodes": episodes, "greedy_capped": capped}
     if any(success is not None for success in successes):
         result["greedy_success_rate"] = fmean(bool(success) for success in successes)
+    if isinstance(task, TabularTask) and not spec.wrappers and spec.frame_stack == 1:
+        states = map(task.observation_of, range(task.n_states))
+        actions = [greedy_action(model, state, None, True)[0] for state in states]
+        result["greedy_optimality"] = round(task.optimality(actions), 6)
     return result
 
 

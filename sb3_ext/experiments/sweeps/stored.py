@@ -15,7 +15,7 @@ import pandas as pd
 
 from sb3_ext.experiments.reports.metrics import RunData
 from sb3_ext.experiments.runs import folder as files
-from sb3_ext.formats import check_format
+from sb3_ext.storage.formats import check_format
 
 FORMAT = 1
 MAX_FILE_BYTES = 200_000_000

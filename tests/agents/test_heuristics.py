@@ -1,0 +1,253 @@
+"""Each aid acts where it should, and nowhere that it could change the best policy."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.env_util import make_vec_env
+
+from sb3_ext.agents import targets
+from sb3_ext.agents.targets import Backup, Steps
+from sb3_ext.agents.trackers import aliasing
+from sb3_ext.agents.trackers.discovery import least_tried
+from sb3_ext.agents.trackers.episodes import Episodes
+from sb3_ext.agents.trackers.input_ranges import InputRanges
+from sb3_ext.agents.trackers.loops import Persistence
+from sb3_ext.agents.trackers.reward_scale import RewardScale, centre_of
+from sb3_ext.buffers import TransitionBuffer
+from sb3_ext.networks import scaler_for
+
+
+class Turnstile(gym.Env):
+    """From 0, action 0 leads to 1 or 2, and any action leads back. The second action pays and ends.
+
+    :param hidden: whether one coin decides for a whole episode, or each step has its own
+    """
+
+    observation_space, action_space = spaces.Discrete(3), spaces.Discrete(2)
+
+    def __init__(self, hidden, wage=0.0):
+        self.hidden, self.wage = hidden, wage
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state, self.steps, self.coin = 0, 0, self.np_random.integers(2)
+        return 0, {}
+
+    def step(self, action):
+        self.steps += 1
+        if self.state == 0 and action == 1:
+            return 0, 1.0, True, False, {}
+        self.state = 0 if self.state else 1 + (self.coin if self.hidden else self.np_random.integers(2))
+        return int(self.state), self.wage * (self.state == 2), False, self.steps == 20, {}
+
+
+def stored(steps, size=100):
+    """Episodes that have read these (observation, action, reward, next observation, terminated)."""
+    buffer = TransitionBuffer(size, spaces.Discrete(99), spaces.Discrete(3), "cpu")
+    buffer.rng = np.random.default_rng(0)
+    for state, action, reward, after, terminated in steps:
+        buffer.add(*(np.array([part]) for part in (state, after, action, reward, terminated)), [{}])
+    episodes = Episodes(buffer)
+    episodes.catch_up()
+    return episodes
+
+
+def played(env, steps=3000):
+    state, rng = env.reset(seed=0)[0], np.random.default_rng(0)
+    for action in (rng.random(steps) < 0.2).astype(int):
+        after, reward, terminated, truncated, _ = env.step(action)
+        yield state, action, reward, after, terminated or truncated
+        state = env.reset()[0] if terminated or truncated else after
+
+
+@pytest.mark.parametrize("hidden", [True, False])
+def test_loops_cost_under_a_hidden_state_and_not_under_chance(hidden):
+    loops = stored(played(Turnstile(hidden)), 3000).loops
+    assert loops.is_aliased == hidden == (loops.costs(np.arange(3000), 0.2, 0.1) is not None)
+
+
+@pytest.mark.parametrize("kind", ["dense", "sparse", "traps", "retries", "noisy", "lottery"])
+def test_no_fully_observed_task_is_taken_for_a_partly_observed_one(kind):
+    env, rng, steps = gym.make("OracleMDP-v0", kind=kind), np.random.default_rng(0), []
+    state = env.reset(seed=0)[0].argmax()
+    for action in rng.integers(3, size=5000):
+        observation, reward, terminated, truncated, _ = env.step(action)
+        steps.append((state, action, reward, observation.argmax(), terminated or truncated))
+        state = (env.reset()[0] if terminated or truncated else observation).argmax()
+    assert not stored(steps, 5000).loops.is_aliased
+
+
+@pytest.mark.parametrize(
+    ("steps", "opens", "closes"),
+    [
+        ([(0, 0, 0, 1, 0), (1, 0, 0, 0, 0), (0, 1, 0, 0, 0)], [1, 0, 1], [0, 1, 1]),
+        ([(0, 0, 0.1, 1, 0), (1, 0, 0, 0, 0), (0, 1, 0.1, 0, 0)], [0, 0, 0], [0, 0, 0]),
+        ([(0, 0, 0, 1, 0), (1, 0, 0, 1, 1)], [0, 0], [0, 0]),
+        ([(0, 0, 0, 0, 0), (0, 1, 0, 0, 0), (0, 0, 0, 1, 0)], [0, 1, 0], [0, 1, 0]),
+    ],
+    ids=["futile", "paying", "terminating", "worth retrying"],
+)
+def test_only_futile_loops_are_marked(steps, opens, closes):
+    loops = stored(steps).loops
+    assert (loops.opens[: len(steps)].tolist(), loops.closes[: len(steps)].tolist()) == (opens, closes)
+
+
+def test_the_tables_stay_bounded_when_nothing_repeats(monkeypatch):
+    monkeypatch.setattr(aliasing, "MAX_PAIRS", 8)
+    episodes = stored([(state, 0, 0, state + 1, False) for state in range(90)])
+    assert 0 < len(episodes.loops._first_outcomes) <= 8
+
+
+def test_the_best_episodes_pairs_are_replayed_with_their_outcomes_in_proportion():
+    episodes = stored([(0, 0, 5.0 * (step % 10 == 0), 1, True) for step in range(100)])
+    assert (episodes.buffer.rewards.take(episodes.best) == 5).all()
+    assert episodes.buffer.rewards.take(episodes.draw_best(4000)).mean() == pytest.approx(0.5, abs=0.06)
+
+
+@pytest.mark.parametrize(("wins", "share"), [(10, 0.5), (30, 0.125)])
+def test_extra_replay_of_steps_that_never_repeat_fades_as_wins_become_common(wins, share):
+    episodes = stored([(state, 0, state >= 90 - wins, 98, True) for state in range(90)])
+    assert len(episodes.draw_best(4000)) / 4000 == pytest.approx(share, abs=0.03)
+
+
+def test_favoured_runs_draw_no_lucky_outcome_more_often(small):
+    """One step in ten leads to a rare state, which replay over distinct pairs favours."""
+    env = gym.make("FrozenLake-v1")
+    model = small("bsp", env, learning_starts=999, buffer_size=999).learn(1)
+    model.replay_buffer.reset()
+    for after in [1, *[2] * 9] * 20:
+        for step in ((0, after, 0, 0, False), (after, 3, 0, after == 1, True)):
+            model.replay_buffer.add(*(np.array([part]) for part in step), [{}])
+    model._catch_up()
+    drawn = np.concatenate([model._draw_runs(64, 1.0, unbiased=True)[0] for _ in range(300)])
+    reached = model.replay_buffer.next_observations.ravel()[drawn]
+    assert (reached == 1).sum() / (reached < 3).sum() == pytest.approx(0.1, abs=0.025)
+
+
+@pytest.mark.parametrize("behaviour", [0, 1])
+def test_the_right_values_are_a_fixed_point_whichever_action_comes_next_and_however_it_turns_out(behaviour):
+    """State 0 leads to state 1, where action 0 pays 2 and action 1 pays 5 or -4."""
+    q_values = th.tensor([[[1.0, 1.0]], [[2.0, 0.5]]])
+    outputs = q_values - 4 * targets.action_gaps(q_values)
+    backup = Backup(False, 0.8, False, unbiased=True, trace=0.9, cut_trace=0.4)
+    errors = []
+    for reward in [(2.0, 2.0), (5.0, -4.0)][behaviour]:
+        rows, actions, rewards = th.arange(2), th.tensor([0, behaviour]), th.tensor([[0.0], [reward]])
+        steps = Steps(
+            rows, th.tensor([1, 1]), actions, rewards, th.tensor([0.5, 0]), th.tensor([True, False])
+        )
+        errors.append(targets.unbiased_errors(outputs, outputs, steps, backup, 2))
+    th.testing.assert_close(sum(errors), th.zeros(2, 1))
+    th.testing.assert_close(targets.without_gaps(outputs, 0.8), q_values)
+
+
+def test_outputs_below_the_linear_range_expand_smoothly():
+    outputs = th.tensor([3.0, -2, -3, -1000], requires_grad=True)
+    values = targets.expanded(outputs, 2)
+    assert values[:3].tolist() == pytest.approx([3, -2, -1 - np.e]) and values.isfinite().all()
+    th.testing.assert_close(
+        th.autograd.grad(values[:3].sum(), outputs)[0][:3], targets.steepness(values, 2)[:3]
+    )
+    assert th.equal(targets.expanded(outputs, th.inf), outputs)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "unit", "is_linear"),
+    [([0, 1, -10], 10, True), ([1, 0, -1e4], 10, False), ([-1e4, -2, 0], 20, False), ([1e4, -1], 1e4, True)],
+)
+def test_one_ruinous_loss_does_not_set_the_unit(rewards, unit, is_linear):
+    scale = RewardScale()
+    for reward in rewards:
+        scale.note(reward, True)
+    scale.settle(0.99)
+    assert (scale.unit, scale.linear_range == np.inf) == (unit, is_linear)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "ended", "base"),
+    [
+        ([0, 9, 9], [0, 1, 1], 0),
+        ([-2, -2], [0, 0], -2),
+        ([-2, 9], [0, 1], -2 / 1.5),
+        ([3, 9], [0, 1], 3),
+        ([9], [1], 0),
+    ],
+)
+def test_the_centre_comes_from_steps_that_go_on(rewards, ended, base):
+    assert centre_of(np.array(rewards, float), np.array(ended, bool), 0.5) == pytest.approx(base)
+
+
+def test_an_action_is_forced_while_it_has_few_of_its_states_tries():
+    assert [least_tried(np.array(tries), 3) for tries in ([71, 29], [30, 70], [0, 1])] == [1, None, 0]
+
+
+def test_an_action_is_held_only_once_none_has_had_an_effect_and_until_one_does():
+    persistence, rng = Persistence(2), np.random.default_rng(0)
+    persistence.note(0, has_moved=False)
+    assert {persistence.held_action(rng) for _ in range(50)} == {None}
+    lengths = []
+    for _ in range(4000):
+        persistence.note(1, has_moved=False)
+        lengths.append(0)
+        while (
+            action := persistence.held_action(rng) if not lengths[-1] or persistence.is_holding else None
+        ) is not None:
+            persistence.note(action, has_moved=False)
+            lengths[-1] += 1
+    assert [np.mean(np.array(lengths) >= n) for n in (1, 2, 10)] == pytest.approx([0.5, 0.25, 0.05], abs=0.02)
+    persistence.note(0, has_moved=True)
+    assert persistence.held_action(rng) is None
+
+
+@pytest.mark.parametrize("agent", ["approx-rnd", "bsp"])
+def test_an_episode_that_never_ends_still_changes_how_it_explores(small, agent):
+    model = small(agent, gym.make("OracleMDP-v0", kind="endless"), train_freq=50).learn(1010)
+    assert (model.ladder.steps > 0).all() if agent == "approx-rnd" else model.turns_taken == 6
+
+
+@pytest.mark.parametrize("is_dict", [False, True])
+def test_an_entry_is_scaled_afresh_only_when_it_proves_far_off(is_dict):
+    space, ranges = spaces.Box(-np.inf, np.inf, (4,)), InputRanges()
+    scaler = scaler_for(spaces.Dict(x=space) if is_dict else space, 1.0)
+
+    def given(*rows):
+        return {"x": th.tensor(rows)} if is_dict else th.tensor(rows)
+
+    ranges.fit(scaler, given([0.0, 0, 0, 0], [0, 0, 0, 0], [500, 0, 0, 0]))
+    assert not ranges.follow(scaler, given([2000.0, 0, 0, 100]))
+    copy = InputRanges()
+    copy.load_state_dict(ranges.state_dict())
+    assert copy.follow(scaler, given([0.0, 1, 1e6, 0]))
+    scaled = scaler(given([500.0, 1, 1e6, 500]))
+    th.testing.assert_close(*[(scaled["x"] if is_dict else scaled)[0, part] for part in ([0] * 4, range(4))])
+
+
+def looping(small, env):
+    """An agent that has seen enough of ``env``, and whose greedy choice is the first action, by a little."""
+    model = small("approx-rnd", env, buffer_size=3000, train_freq=2500, exploration_final_eps=1.0).learn(2500)
+    with th.no_grad():
+        model.policy.greedy_net.q_net[-1].bias[0] = 0.025
+    return model
+
+
+def test_given_its_state_predict_leaves_a_loop_of_a_partly_observed_task(small, tmp_path):
+    looping(small, make_vec_env(lambda: Turnstile(hidden=True))).save(tmp_path / "model")
+    model, state, actions = type(small("approx-rnd")).load(tmp_path / "model"), None, []
+    for step in range(5):
+        action, state = model.predict(
+            np.array([0, 0]), state, np.array([False, step == 2]), deterministic=True
+        )
+        actions.append(action.tolist())
+    assert actions == [[0, 0], [0, 0], [0, 0], [1, 0], [0, 0]]
+    assert model.predict(0, deterministic=True)[0].shape == ()
+    with pytest.raises(ValueError, match="what predict last returned for these 1 envs"):
+        model.predict(0, state)
+
+
+@pytest.mark.parametrize(
+    "env", [Turnstile(hidden=False), Turnstile(hidden=True, wage=0.1)], ids=["chance", "pays"]
+)
+def test_predict_never_leaves_a_loop_that_may_be_the_best_policy(small, env):
+    assert looping(small, env).predict(0, deterministic=True) == (0, None)

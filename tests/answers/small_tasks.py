@@ -1,0 +1,161 @@
+"""Small tasks, each of which tempts one kind of heuristic into a wrong policy."""
+
+import gymnasium as gym
+import numpy as np
+
+from gym_hardexplore.envs.oracle import TabularTask
+from gym_hardexplore.envs.oracle_tasks import END, Task
+
+
+def tabular(table, time_limit=100):
+    """``table[state][action]`` lists (chance, next state, reward), or is one (next state, reward)."""
+    cells = np.zeros((len(table), len(table[0]), 2, 3))
+    for state, actions in enumerate(table):
+        for action, outcomes in enumerate(actions):
+            outcomes = outcomes if isinstance(outcomes, list) else [(1, *outcomes)]
+            cells[state, action, : len(outcomes)] = outcomes
+    return TabularTask(Task(cells[..., 1].astype(int), cells[..., 0], cells[..., 2], time_limit=time_limit))
+
+
+def stay():
+    """From the middle of three cells, the left wall pays 0.1 a step and leaving on the right pays 2."""
+    return tabular([[(1, 0), (2, 0)], [(1, 0.1), (0, 0)], [(0, 0), (END, 2)]])
+
+
+def retry():
+    """Steps cost 1. Try for an end that comes a quarter of the time, or walk 12 steps."""
+    walk = [[(state + 1 if state < 11 else END, -1)] * 2 for state in range(1, 12)]
+    return tabular([[[(0.25, END, -1), (0.75, 0, -1)], (1, -1)], *walk])
+
+
+def quit_or_pay(prize=2):
+    """Quit for 0 at any time, or pay 1 for each of five steps and then get the prize."""
+    return tabular([*([(END, 0), (state + 1, -1)] for state in range(5)), [(END, 0), (END, prize)]])
+
+
+def gamble(prize=5, chance=0.1, otherwise=0):
+    """After seven steps, take a sure 1 or the chance of a prize."""
+    bet = [(chance, END, prize), (1 - chance, END, otherwise)]
+    return tabular([*([(state + 1, 0)] * 2 for state in range(7)), [(END, 1), bet]])
+
+
+def slip():
+    """Five moves that each work half of the time lead to 1. Giving up at the start pays 0.7."""
+    moves = [[(0.5, s + 1, 0) if s < 4 else (0.5, END, 1), (0.5, s, 0)] for s in range(5)]
+    return tabular([[(END, 0.7) if s == 0 else (s - 1, 0), moves[s]] for s in range(5)])
+
+
+def laps():
+    """It never ends: stay for 0.3 a step, or go round a lap of 15 steps for 7.5."""
+    lap = [[(state, 0), (state + 1, 0) if state < 14 else (0, 7.5)] for state in range(1, 15)]
+    return tabular([[(0, 0.3), (1, 0)], *lap], time_limit=None)
+
+
+def cliff():
+    """A short path on which a wrong action is fatal, and a safe one that is three steps longer."""
+    short = [[(state + 1, -1) if state < 4 else (END, -1), (END, -100)] for state in range(1, 5)]
+    safe = [[(state + 1, -1) if state < 11 else (END, -1)] * 2 for state in range(5, 12)]
+    return tabular([[(1, -1), (5, -1)], *short, *safe])
+
+
+class Drawn(gym.Env):
+    """Each step shows a fresh draw. Subclasses give ``draw`` and ``outcome``."""
+
+    time_limit = 100
+    steps_in_all = 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self._show(), {}
+
+    def step(self, action):
+        self.steps, self.steps_in_all = self.steps + 1, self.steps_in_all + 1
+        reward, terminated = self.outcome(int(action))
+        return self._show(), float(reward), terminated, self.steps == self.time_limit and not terminated, {}
+
+    def _show(self):
+        self.shown = np.array(self.draw(), np.float32)
+        return self.shown.copy()
+
+
+class Offer(Drawn):
+    """Take the number shown as the reward and end, or wait for another."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
+
+    def draw(self):
+        return [self.np_random.random()]
+
+    def outcome(self, action):
+        return action * self.shown[0], action == 1
+
+
+class Cue(Offer):
+    """Each of 20 steps pays 1 for saying whether the number shown is over a half."""
+
+    def outcome(self, action):
+        return action == (self.shown[0] > 0.5), self.steps == 20
+
+
+class Penalty(Drawn):
+    """One of four questions, whose right answers are 0 to 3. A fifth action costs a fortune."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (4,)), gym.spaces.Discrete(5)
+
+    def __init__(self, cost=10_000, right=1):
+        self.cost, self.right = cost, right
+
+    def draw(self):
+        return np.eye(4)[self.np_random.integers(4)]
+
+    def outcome(self, action):
+        return -self.cost if action == 4 else self.right - 1 + self.shown[action], True
+
+
+class LateFlag(Drawn):
+    """A feature of 0 or 500 means nothing. The answer is a flag, which stays at 0 until step 400."""
+
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, size=1.0, bounds=(500, 1)):
+        self.size, self.observation_space = size, gym.spaces.Box(np.zeros(2, "f"), np.array(bounds, "f"))
+
+    def draw(self):
+        feature, flag = self.np_random.integers(2, size=2)
+        return [500 * feature, self.size * flag * (self.steps_in_all >= 400)]
+
+    def outcome(self, action):
+        return action == (self.shown[1] > 0), True
+
+
+class Corridor(Drawn):
+    """Six cells that look alike. Two actions move, and the other two end the episode at the far end."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(4)
+    time_limit = 30
+    arrivals = 0
+
+    def draw(self):
+        return [1]
+
+    def outcome(self, action):
+        self.cell = 0 if self.steps == 1 else self.cell
+        is_over = self.cell == 5 and action >= 2
+        self.cell = min(max(self.cell + (action == 0) - (action == 1), 0), 5)
+        self.arrivals += is_over
+        return is_over and action == 2, is_over
+
+
+class NearGoal(Drawn):
+    """A goal worth 1 is three steps away, the other action idles, and the observation holds a clock."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (2,)), gym.spaces.Discrete(2)
+
+    def draw(self):
+        self.cell = self.cell if self.steps else 0
+        return [self.cell / 3, self.steps / self.time_limit]
+
+    def outcome(self, action):
+        self.cell += action
+        return self.cell == 3, self.cell == 3
