@@ -13,7 +13,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
-from sb3_ext import Bonus, IntrinsicRewardWrapper, wrappers
+from sb3_ext import Bonus, IntrinsicRewardWrapper
+from sb3_ext.storage import migrations
 
 ROOT = Path(__file__).parents[1]
 IMAGE = spaces.Box(0, 255, (9, 9, 3), np.uint8)
@@ -223,7 +224,7 @@ def test_files_that_cannot_be_used_say_why(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="Observation spaces do not match"):
         IntrinsicRewardWrapper.load(path, make_vec_env("CartPole-v1"))
     with monkeypatch.context() as patch, pytest.raises(ValueError, match=r"has format 1.*upgrade"):
-        patch.setattr(wrappers, "FORMAT_VERSION", 0)
+        patch.setattr(migrations, "WRAPPER_FORMAT", 0)
         IntrinsicRewardWrapper.load(path, clocks())
     whole = path.read_bytes()
     for length in (0, len(whole) // 2, len(whole) - 30):

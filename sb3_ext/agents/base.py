@@ -86,7 +86,9 @@ class BaseDQN(DQNSettings):
         name = tb_log_name or type(self).__name__
         # The kernels call BLAS, which torch.set_num_threads would not otherwise reach.
         with _blas().limit(limits=th.get_num_threads()):
-            return super().learn(steps, callback, log_interval, name, reset_num_timesteps, progress_bar)
+            super().learn(steps, callback, log_interval, name, reset_num_timesteps, progress_bar)
+            self._stop_learning()
+        return self
 
     def settings(self) -> dict[str, Any]:
         """Every constructor argument that shapes learning, resolved, in a form that JSON can hold."""
@@ -196,6 +198,9 @@ class BaseDQN(DQNSettings):
         kind = given.get("features_extractor_class", policy.default_extractor(space))
         defaults = extractor_defaults(kind, space, given)
         return {"features_extractor_kwargs": defaults} if defaults else {}
+
+    def _stop_learning(self) -> None:
+        """A call to ``learn`` is about to return."""
 
     def _take_own_parameters(self, parameters: dict[str, Any], data: dict[str, Any] | None) -> None:
         """Remove and apply what ``get_parameters`` adds to SB3's. ``data`` is their file's, if any."""

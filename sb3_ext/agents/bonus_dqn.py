@@ -246,6 +246,9 @@ class BonusDQN(TwoValueCore):
             indices = buffer.newest(buffer.n_unpaid)
             buffer.earn(indices, self._driver.step(self._new_steps(indices)))
 
+    def _stop_learning(self) -> None:
+        self._pay()  # the episodes' memories are not saved, so a loaded model could not
+
     def _note_rewards(self, indices: np.ndarray) -> None:
         # VecNormalize has already brought its rewards to the scale that the coefficients suit.
         normaliser = self._vec_normalize_env

@@ -43,7 +43,6 @@ UNBOUNDED_DEFAULTS = {
     "loop_penalty": 0.0,
     "average_rewards": False,
     "double_q": False,
-    "loss": "huber",
 }
 
 

@@ -124,7 +124,8 @@ class Members(BaseCallback):
 
     def _on_step(self):
         model = self.model
-        greedy = model.member_q_values(model._last_obs)[range(2), model.active_members].argmax(1)
+        values = model.q_net.member_values(th.tensor(model._last_obs))
+        greedy = values[range(2), model.active_members].argmax(1)
         if model.warmed_up:
             np.testing.assert_array_equal(self.locals["actions"], greedy)
         self.rows.append((model.active_members.copy(), self.locals["dones"]))
@@ -181,7 +182,7 @@ def test_the_defaults_learn_deep_sea_and_no_prior_or_ensemble_does_not():
         return sum(episode["r"] > 0.9 for episode in model.ep_info_buffer)
 
     assert successes() > 30
-    assert successes(n_members=1, prior_scale=0.0) < 3
+    assert successes(n_members=1, prior_scale=0.0, forced_tries=0.0) < 3
 
 
 def test_the_unit_allows_for_rewards_not_yet_seen():

@@ -40,7 +40,7 @@ def test_revisits_and_loops_are_each_episodes_and_each_envs_own():
     walk(buffer, [7, 3], [2, 0])  # the first env was reset, and the second goes on
     for episodes in (read(buffer), read(pickle.loads(pickle.dumps(buffer)))):
         assert episodes.revisits[:12].reshape(6, 2).T.tolist() == [[0, 0, 1, 0, 0, 0], [1, 0, 0, 1, 0, 1]]
-        assert episodes.loops.opens[:12].reshape(6, 2).T.tolist() == [[0, 1, 0, 0, 0, 0], [1, 1, 0, 0, 1, 0]]
+        assert episodes.loops.opens.nonzero()[0].tolist() == [2]  # the others terminate, or work on a retry
 
 
 def test_the_best_episodes_are_good_and_are_still_stored(monkeypatch):

@@ -117,7 +117,7 @@ def test_favoured_runs_draw_no_lucky_outcome_more_often(small):
     env = gym.make("FrozenLake-v1")
     model = small("bsp", env, learning_starts=999, buffer_size=999).learn(1)
     model.replay_buffer.reset()
-    for after in [1, *[2] * 9] * 20:
+    for after in np.random.default_rng(0).permutation([1, *[2] * 9] * 40):
         for step in ((0, after, 0, 0, False), (after, 3, 0, after == 1, True)):
             model.replay_buffer.add(*(np.array([part]) for part in step), [{}])
     model._catch_up()

@@ -66,7 +66,10 @@ def noisy_sea():
 
 
 def test_lucky_draws_set_the_unit_only_without_averages(small):
-    averaged, raw = (small("bsp", noisy_sea(), average_rewards=flag).learn(450) for flag in (True, False))
+    averaged, raw = (
+        small("bsp", noisy_sea(), average_rewards=flag, centre_rewards=False).learn(450)
+        for flag in (True, False)
+    )
     assert raw.reward_scale.unit == abs(raw.replay_buffer.rewards).max()
     assert averaged.reward_scale.unit < abs(averaged.replay_buffer.rewards).max() - 0.5
 

@@ -203,9 +203,9 @@ def test_light_heatmaps_are_on_white(hardexplore):
     assert corners[0] == (255, 255, 255) and max(corners[1]) < 50
 
 
-def test_the_field_ships_runs_that_todays_defaults_would_make(hardexplore):
+def test_the_fields_stored_runs_stand_in_only_for_the_learners_that_made_them(hardexplore):
     printed = hardexplore("run field --dry-run --only Chain --only CartPole").out
-    assert "Runs: 90 from the stored results\n" in printed  # 48 of them are tuning
+    assert "Runs: 2 from the stored results" in printed  # stock DQN's
     assert len(load_experiment("field").stored.read_text().splitlines()) == 48 + 12 * 21
     assert len(load_experiment("field").scores) == 12
 
