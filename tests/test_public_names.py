@@ -1,26 +1,12 @@
 """What programs import, and what ``help`` shows them."""
 
 import inspect
-import pkgutil
 
 import pytest
 from stable_baselines3 import DQN
 
 import sb3_ext
 from sb3_ext.experiments.sweeps.planning import changed_defaults
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        *("agents.base:BaseDQN", "agents.registry:AGENTS", "bonuses.base:Bonus", "bonuses.rnd:RND"),
-        *("bonuses.predictors:RidgePredictor", "experiments.bench_ensemble:MemberLoop"),
-        *("experiments.experiment:load_experiment", "experiments.planning:Planner"),
-        *("experiments.bench_agents:Transition", "experiments.timing:compare"),
-    ],
-)
-def test_what_the_first_release_named_still_imports(name):
-    assert pkgutil.resolve_name(f"sb3_ext.{name}") is not None
 
 
 @pytest.mark.parametrize("name", ["BaseDQN", "BonusDQN", "ApproxRNDDQN", "RNDDQN", "BootstrappedDQN"])
@@ -37,9 +23,11 @@ def test_a_signature_has_every_argument_with_the_default_in_force(name):
     assert [n for n, value in settings.items() if n not in resolved and shown[n] not in (None, value)] == []
 
 
-def test_a_run_from_before_rewards_were_averaged_is_outdated_by_averaging():
-    assert changed_defaults({"bounded": True}, {"bounded": True, "average_rewards": True})
-    assert not changed_defaults({"bounded": True}, {"bounded": True, "average_rewards": False})
+def test_an_added_or_removed_argument_is_a_change():
+    assert changed_defaults({"a": 1, "gone": 2, "seed": 0}, {"a": 1, "new": None, "seed": 1}) == [
+        "new",
+        "gone",
+    ]
 
 
 def test_moving_one_of_our_classes_retrains_nothing():

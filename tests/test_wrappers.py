@@ -223,7 +223,7 @@ def test_files_that_cannot_be_used_say_why(tmp_path, monkeypatch):
     wrap("rnd").save(path)
     with pytest.raises(ValueError, match="Observation spaces do not match"):
         IntrinsicRewardWrapper.load(path, make_vec_env("CartPole-v1"))
-    with monkeypatch.context() as patch, pytest.raises(ValueError, match=r"has format 1.*upgrade"):
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match=r"has format 2.*upgrade"):
         patch.setattr(migrations, "WRAPPER_FORMAT", 0)
         IntrinsicRewardWrapper.load(path, clocks())
     whole = path.read_bytes()

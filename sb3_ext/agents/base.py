@@ -56,6 +56,7 @@ class BaseDQN(DQNSettings):
         "MultiInputPolicy": MultiInputPolicy,
     }
     FAMILY: ClassVar[str] = "DQNCore"
+    REVISION: ClassVar[int] = 1  # raised when the same settings learn differently, to outdate finished runs
     policy: MlpPolicy
     q_net: Any
     q_net_target: Any

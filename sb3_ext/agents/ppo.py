@@ -60,6 +60,8 @@ class BonusPPO(PPO):
         for every step, and so for not ending the episode
     """
 
+    REVISION = 1  # raised when the same settings learn differently, to outdate finished runs
+
     def __init__(
         self,
         policy: Any,

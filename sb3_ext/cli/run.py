@@ -28,7 +28,7 @@ _STATES = {
     "unfinished": "to start again (--resume would carry them on)",
     "new": "new",
     "changed": "with changed settings (the earlier runs are kept)",
-    "outdated": "whose budget, agent's defaults or own code have changed (the earlier runs are kept)",
+    "outdated": "whose budget, agent, defaults or own code have changed (the earlier runs are kept)",
     "waiting": "after tuning",
 }
 

@@ -7,16 +7,6 @@ from sb3_ext.agents import registry
 from sb3_ext.experiments.runs.spec import RunSpec
 from sb3_ext.experiments.runs.user_code import load_class, with_classes
 
-# The settings that a run of the first release lacks, by one that only its kind of agent has.
-_LATER_SWITCHES = {"bootstrap_coef": "two_values", "prior_scale": "bounded"}
-
-
-def first_release_switches(settings: dict[str, Any]) -> dict[str, bool]:
-    """What asks for the agent that recorded these settings, if it was the first release's."""
-    return {
-        name: False for mark, name in _LATER_SWITCHES.items() if mark in settings and name not in settings
-    }
-
 
 def is_ours(name: str) -> bool:
     """Whether ``name`` is meant as one from ``hardexplore list``."""

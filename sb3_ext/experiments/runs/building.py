@@ -55,6 +55,7 @@ def make_config(spec: RunSpec, env: gym.Env, model: Any) -> dict[str, Any]:
         "run": spec.to_dict(),
         "preset": agent_preset(spec.agent, spec.env_id),
         "settings": agent_settings(spec, model),
+        "revision": getattr(model, "REVISION", 0),
         "modules": source_digests(spec),
         "device": str(getattr(model, "device", "cpu")),
         "n_states": count_states(env),

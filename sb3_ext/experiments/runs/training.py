@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_limits
 
 from sb3_ext.experiments.runs import checkpoints
 from sb3_ext.experiments.runs import folder as files
-from sb3_ext.experiments.runs.agents import agent_class, first_release_switches
+from sb3_ext.experiments.runs.agents import agent_class
 from sb3_ext.experiments.runs.building import build_model, make_config, resolve
 from sb3_ext.experiments.runs.environments import count_states, episode_limit, training_envs
 from sb3_ext.experiments.runs.evaluation import evaluate, evaluate_aside
@@ -126,9 +126,9 @@ def _resume(folder: Path, options: Options, budget: Budget | None) -> dict[str, 
     with training_envs(spec) as (env, envs):
         records = Records(env)
         if checkpoint is None:
-            switches = first_release_switches(config["settings"])
-            spec = replace(spec, agent_args=spec.agent_args | switches)  # as it was begun
             model = build_model(spec, env, envs)
+            config = make_config(spec, env, model)  # it starts again, with today's defaults
+            files.write_json(folder / files.CONFIG, config)
         else:
             with_classes(spec.agent_args)  # imports the modules that the saved model refers to
             device = spec.agent_args.get("device", "auto")

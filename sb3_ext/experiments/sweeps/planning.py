@@ -11,7 +11,6 @@ from typing import Any
 from sb3_ext.experiments.reports.ledger import LEDGER
 from sb3_ext.experiments.reports.metrics import RunData, check_evaluated
 from sb3_ext.experiments.runs import folder as files
-from sb3_ext.experiments.runs.agents import first_release_switches
 from sb3_ext.experiments.runs.arguments import flatten, labelled
 from sb3_ext.experiments.runs.building import PACKAGE, build_model, make_config, resolve
 from sb3_ext.experiments.runs.environments import learning_clock, training_envs
@@ -186,26 +185,15 @@ class Planner:
 
 def run_folder(run: Run, resolved: RunSpec) -> Path:
     """A path that depends only on the run's own labels, settings and seed."""
-    # Runs from before these switches existed had them off, and keep their folders.
-    off = ("two_values", False), ("bounded", False)
-    arguments = {name: value for name, value in resolved.agent_args.items() if (name, value) not in off}
-    specification = replace(resolved, agent_args=arguments).to_dict()
-    identity = json.dumps([run.environment, run.agent, specification], sort_keys=True)
+    identity = json.dumps([run.environment, run.agent, resolved.to_dict()], sort_keys=True)
     digest = hashlib.sha256(identity.encode()).hexdigest()[:10]
     return Path("runs", slug(run.environment), slug(run.agent), f"seed-{resolved.seed}-{digest}")
 
 
 def changed_defaults(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
-    """An argument that only one of them has was added or removed by an upgrade, which changes no result.
-
-    The exceptions are the switches that ask for earlier agents.
-    """
-    old = {"average_rewards": False} | first_release_switches(saved) | dict(flatten(saved))
-    return [
-        name
-        for name, value in flatten(current)
-        if name != "seed" and _named(old.get(name, value)) != _named(value)
-    ]
+    """The settings that differ. One that only one of them has counts, since it may have become a constant."""
+    old, new = ({name: _named(value) for name, value in flatten(each)} for each in (saved, current))
+    return [name for name in new | old if name != "seed" and old.get(name, ...) != new.get(name, ...)]
 
 
 def _named(value: Any) -> Any:
@@ -216,9 +204,9 @@ def _named(value: Any) -> Any:
 def _is_outdated(saved: dict[str, Any], spec: RunSpec, current: dict[str, Any]) -> bool:
     has_other_budget = saved["run"]["budget"] != vars(spec.budget)
     has_other_code = saved.get("modules", current["modules"]) != current["modules"]
-    return (
-        has_other_budget or has_other_code or bool(changed_defaults(saved["settings"], current["settings"]))
-    )
+    has_other_learner = saved.get("revision", 0) != current["revision"]
+    has_other_settings = bool(changed_defaults(saved["settings"], current["settings"]))
+    return has_other_budget or has_other_code or has_other_learner or has_other_settings
 
 
 def _check_experiment(experiment: Experiment) -> None:

@@ -1,3 +1,0 @@
-"""The path that the first release's manual or examples gave."""
-
-from sb3_ext.experiments.speed.bench_agents import *  # noqa: F403
