@@ -278,6 +278,10 @@ class TransitionBuffer(ReplayBuffer):
         groups, space = self._grouped(), cast(spaces.Discrete, self.action_space)
         return np.array([groups.count((plain_key, action)) for action in range(space.n)])
 
+    def counts(self, indices: np.ndarray) -> np.ndarray:
+        """How many stored transitions have each of these ones' observation and action."""
+        return np.array(list(map(self._grouped().count, map(self._pair, indices.tolist()))), np.float32)
+
     def n_pairs(self) -> int:
         """How many distinct (observation, action) pairs are stored."""
         return len(self._grouped())

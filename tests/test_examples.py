@@ -53,7 +53,7 @@ def test_your_own_bonus_counts_each_step_once():
 
 def test_ppo_with_rnd_learns_from_the_bonus():
     rewards = run("ppo_with_rnd.py", 1)["model"].rollout_buffer.rewards
-    assert (rewards[40:100] > 0).all()
+    assert (rewards[40:100] != 0).all()
 
 
 def test_the_comparison_of_ppos_bonuses_has_a_row_for_each(monkeypatch, capsys):

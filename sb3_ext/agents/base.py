@@ -28,7 +28,7 @@ from sb3_ext.agents.validation import check_settings
 from sb3_ext.buffers import TransitionBuffer
 from sb3_ext.networks import CPU
 from sb3_ext.observations import ObservationCodec
-from sb3_ext.storage.migrations import MODEL_FORMAT, upgrade_parameters, upgrade_settings
+from sb3_ext.storage.migrations import MODEL_FORMAT, upgrade_parameters, upgrade_policy, upgrade_settings
 
 DEFAULT_BUFFER_SIZE = 200_000
 DEFAULT_IMAGE_BUFFER_BYTES = 2 * 10**9
@@ -144,6 +144,7 @@ class BaseDQN(DQNSettings):
         upgrade_parameters(
             parameters, {name: new.state_dict() for name, new in self._fresh_trackers().items()}
         )
+        upgrade_policy(parameters.get("policy", {}), self.policy)
         self._take_own_parameters(parameters, data)
         super().set_parameters(parameters, exact_match, device)
         # Trained weights need no random warm-up, which would also restart the bonus.

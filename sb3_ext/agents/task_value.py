@@ -266,7 +266,8 @@ class TaskValueCore(DQNCore):
                 key, action = buffer.plain_keys.item(index), buffer.actions.item(index)
                 if not persistence.is_holding:  # or else the penalty would undo the hold
                     counts.add(key, action)
-                persistence.note(action, has_moved=key != buffer.plain_keys.item(index + buffer.keys.size))
+                has_stayed = key == buffer.plain_keys.item(index + buffer.keys.size)
+                persistence.note(action, has_moved=not has_stayed or buffer.terminations(index).item())
 
     def _interrupted(self) -> np.ndarray | bool:
         return self.is_scaled and self._episodes.interrupted

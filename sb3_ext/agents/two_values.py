@@ -16,6 +16,8 @@ from sb3_ext.observations import ObservationBatch
 
 # As a share of a new pair, in deciding how many steps a beta gets.
 FORCED_TRY_WORTH = 0.01
+# Once nothing is new, Q_novel earns this over sqrt(N), so that it leads back to pairs that were seldom tried.
+RETRY_BONUS = 0.5
 OPTIONS = (
     *("betas", "exploit_share", "revisit_penalty", "first_visits_only", "carry_on"),
     *("novelty_gamma", "novelty_trace", "novelty_advantage"),
@@ -91,6 +93,8 @@ class TwoValueCore(TaskValueCore):
         rewards, bonuses = revisits * -self.revisit_penalty, self._bonus_rewards(indices)
         if bonuses is not None:
             rewards += earning * bonuses
+        if self.forced_tries and self.discovery.has_dried_up:
+            rewards += RETRY_BONUS / np.sqrt(buffer.counts(indices))
         optimism = self._optimism_at(observations, next_rows, earning)
         steps = Steps(
             rows, next_rows, buffer.actions.take(indices), rewards[:, None], discounts, follows, optimism

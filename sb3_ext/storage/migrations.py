@@ -18,7 +18,7 @@ def upgrade_settings(saved: dict[str, Any]) -> None:
         saved["two_values"] = False
     if version < 3 and is_ensemble:
         saved["cut_trace"] = 0.0  # it weighed an uncorrected return, and a corrected one is unstable with it
-    elif version < 3 and (saved["bonus_alone"] or saved["bonus_type"] is None):
+    elif version < 3 and (saved.get("bonus_alone") or saved.get("bonus_type") is None):
         saved["forced_tries"] = 0.0
     elif version < 3:
         saved["forced_tries"] = 3.0
@@ -36,8 +36,16 @@ def upgrade_parameters(saved: dict[str, Any], fresh: dict[str, Any]) -> None:
     if "reward_scale" in saved:
         # With these the unit is what it was, so the network's values keep their meaning.
         state = saved["reward_scale"]["_extra_state"]
-        state.update(typical=abs(state["base"]), smallest=math.inf)
+        state.update(typical=abs(state["base"]), smallest=math.inf, least_steps=0)
         state.update(most_hoped_steps=math.inf, is_searching=True)
+
+
+def upgrade_policy(saved: dict[str, Any], policy: Any) -> None:
+    """Add to saved weights, in place, the averaged copy that ``policy`` has and formats 1 and 2 may lack."""
+    if policy.smoothed and not any(name.startswith("smoothed_net.") for name in saved):
+        greedy = "q_net_target." if policy.two_values else "q_net."
+        own = [name.removeprefix(greedy) for name in saved if name.startswith(greedy)]
+        saved.update({f"smoothed_net.{name}": saved[greedy + name] for name in own})
 
 
 def upgrade_ppo(saved: dict[str, Any]) -> None:

@@ -187,17 +187,17 @@ def test_an_action_is_held_only_once_none_has_had_an_effect_and_until_one_does()
     persistence, rng = Persistence(2), np.random.default_rng(0)
     persistence.note(0, has_moved=False)
     assert {persistence.held_action(rng) for _ in range(50)} == {None}
-    lengths = []
-    for _ in range(4000):
-        persistence.note(1, has_moved=False)
-        lengths.append(0)
-        while (
-            action := persistence.held_action(rng) if not lengths[-1] or persistence.is_holding else None
-        ) is not None:
+    lengths = np.zeros(4000)
+    for hold in range(len(lengths)):
+        for action in (0, 1):
             persistence.note(action, has_moved=False)
-            lengths[-1] += 1
-    assert [np.mean(np.array(lengths) >= n) for n in (1, 2, 10)] == pytest.approx([0.5, 0.25, 0.05], abs=0.02)
-    persistence.note(0, has_moved=True)
+        while (action := persistence.held_action(rng)) is not None:
+            persistence.note(action, has_moved=False)
+            lengths[hold] += 1
+    assert [np.mean(lengths >= n) for n in (4, 8, 40)] == pytest.approx([1, 0.5, 0.1], abs=0.02)
+    for action in (0, 1):
+        persistence.note(action, has_moved=False)
+    persistence.note(persistence.held_action(rng), has_moved=True)
     assert persistence.held_action(rng) is None
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch as th
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_ext import IntrinsicRewardWrapper
+from sb3_ext import IntrinsicRewardWrapper, make_agent
 from sb3_ext.agents.policies import MlpPolicy
 from sb3_ext.agents.registry import AGENTS
 
@@ -43,6 +43,16 @@ def test_a_model_acts_as_it_did_and_trains_on(folder, name, tmp_path):
     model.learn(20, reset_num_timesteps=False).save(tmp_path / "again")
     assert model.num_timesteps > expected["steps"] and (model.policy.parameters_to_vector() != before).any()
     assert kind.load(tmp_path / "again").settings() == model.settings()
+
+
+@pytest.mark.parametrize(("name", "settings"), [("approx-rnd", {}), ("bsp", {"n_members": 3})])
+def test_a_new_model_takes_the_parameters_of_a_format_2_file(name, settings):
+    folder = FOLDERS[0]
+    expected, observations = EXPECTED[folder]["models"][name], np.load(folder / f"{name}-observations.npy")
+    env = gym.make(expected["env"], **expected["args"])
+    model = make_agent(name, env, policy_kwargs={"net_arch": [8, 8]}, **settings)
+    model.set_parameters(folder / f"{name}.zip")
+    assert model.predict(observations, deterministic=True)[0].tolist() == expected["actions"]
 
 
 @each_format

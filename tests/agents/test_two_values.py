@@ -108,9 +108,9 @@ def test_what_each_value_learns_from(noise_env):
     assert novel.optimism.tolist() == [[2, 20], [0, 0], [4, 40], [5, 50], [7, 70]]
     assert task.next_rows.tolist() == [1, 0, 2, 4, 6]
     assert task.discounts.tolist() == [0.5, 0.5, 0, 0.5, 0.5]
-    assert task.rewards[:, 0].tolist() == [0, 0, 1, 0, 0.5]
+    assert task.rewards[:, 0].tolist() == [0, 0, 0.5, 0, 0.25]  # the unit is four of the last step
     assert task.costs is None and task.optimism is None
-    assert (optimistic.unbiased, backup.unbiased, backup.low, backup.high) == (False, True, 0, 2)
+    assert (optimistic.unbiased, backup.unbiased, backup.low, backup.high) == (False, True, 0, 1)
 
 
 def test_the_same_with_the_parts_switched_off(noise_env):
@@ -154,7 +154,7 @@ def test_a_larger_reward_changes_the_unit_and_no_value(small):
     before = model.q_values(states)
     model.replay_buffer.add(states[:1], states[1:2], np.array([0]), np.array([50]), np.array([False]), [{}])
     model._catch_up()
-    assert model.reward_scale.unit == 50 and before.max() > 0.1
+    assert model.reward_scale.unit == 4 * 50 and before.max() > 0.1
     np.testing.assert_allclose(model.q_values(states), before, atol=1e-5)
 
 

@@ -52,11 +52,12 @@ def test_a_format_1_run_folder_opens_whole(hardexplore):
     assert pickle.loads(Path("run/checkpoint-60/buffer.pkl").read_bytes()).size() == 60
 
 
-def test_a_format_1_run_without_a_checkpoint_starts_again_with_one_value(hardexplore):
+def test_a_format_1_run_without_a_checkpoint_starts_again_with_todays_defaults(hardexplore):
     Path("run").mkdir()
     shutil.copy(STORED_RUN / "config.json", "run")
     assert hardexplore("train --resume run").status == 0
-    assert not load_run(Path("run"))[1].two_values
+    assert load_run(Path("run"))[1].two_values
+    assert '"two_values": true' in Path("run/config.json").read_text()
 
 
 @pytest.mark.parametrize("share", [0, 0.5])

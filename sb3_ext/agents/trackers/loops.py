@@ -4,7 +4,9 @@ import numpy as np
 
 # An episode longer than this forgets its oldest observations.
 MAX_OBSERVATIONS = 10_000
-HOLD_CHANCE, LONGEST_HOLD = 0.5, 100
+SHORTEST_HOLD, LONGEST_HOLD = 4, 100
+# The chance of holding the action whose hold was last followed by a change.
+REUSE_CHANCE = 0.5
 
 
 class EpisodeCounts:
@@ -33,32 +35,38 @@ class Persistence:
     """Holds a random action for a while, once no action has changed the observation.
 
     The agent may then be among states that look alike, where only repeating an action gets it anywhere and
-    a penalty on repeats would forbid that. A hold lasts n steps or more with chance 1 / n, as in Dabney et
+    a penalty on repeats would forbid that. A hold lasts n steps or more with chance 4 / n, after Dabney et
     al. (2020), or until the observation changes.
     """
 
     def __init__(self, n_actions: int) -> None:
         self._n_actions = n_actions
         self._idle: set[int] = set()
-        self._action = self._steps_left = 0
+        self._steps_left = 0
+        self._action: int | None = None  # the last one held on this observation
+        self._led_somewhere: int | None = None
 
     @property
     def is_holding(self) -> bool:
         return self._steps_left > 0
 
     def held_action(self, rng: np.random.Generator) -> int | None:
-        if not self.is_holding and len(self._idle) == self._n_actions and rng.random() < HOLD_CHANCE:
-            self._steps_left = min(int(1 / (1 - rng.random())), LONGEST_HOLD)
-            self._action = int(rng.integers(self._n_actions))
+        if not self.is_holding and len(self._idle) == self._n_actions:
+            self._idle.clear()  # so that every action is tried again wherever the hold leads
+            self._steps_left = min(int(SHORTEST_HOLD / (1 - rng.random())), LONGEST_HOLD)
+            is_new = self._led_somewhere is None or rng.random() >= REUSE_CHANCE
+            self._action = int(rng.integers(self._n_actions)) if is_new else self._led_somewhere
         return self._action if self.is_holding else None
 
     def note(self, action: int, has_moved: bool) -> None:
         if has_moved:
+            self._led_somewhere = self._led_somewhere if self._action is None else self._action
             self.clear()
+        elif self.is_holding:
+            self._steps_left -= 1
         else:
             self._idle.add(action)
-            self._steps_left = max(self._steps_left - 1, 0)
 
     def clear(self) -> None:
         self._idle.clear()
-        self._steps_left = 0
+        self._action, self._steps_left = None, 0

@@ -10,10 +10,10 @@ from torch import nn
 MAX_LOSS_RATIO = 10
 # If there is a larger one, values below this many units are held on a logarithmic scale.
 LINEAR_RANGE = 5.0
+# A unit is at least this many of the best step that goes on, or a network would be slow to reach their sum.
+LEAST_STEPS = 4
 # While an ensemble searches, a unit is at least this many ordinary steps' rewards, since those add up.
 ORDINARY_STEPS = 25
-# Afterwards it is this many of the best, or else the small networks would take too long to reach their sum.
-SETTLED_STEPS = 4
 # Until it has reached a goal, it is also at least this. Where steps cost, the priors must outweigh that.
 HOPED_REWARD, HOPED_REWARD_WITH_COSTS = 1.0, 15.0
 # But it hopes for no more than this many of the largest reward seen, in case the task's units are tiny.
@@ -59,7 +59,8 @@ class RewardScale(nn.Module):
     :ivar linear_range: as ``targets.expanded`` takes it. It is finite only if there is such a loss
     """
 
-    SAVED: tuple[str, ...] = ("base", "typical", "smallest")
+    SAVED: tuple[str, ...] = ("base", "typical", "smallest", "least_steps")
+    least_steps: float = LEAST_STEPS
 
     def __init__(self) -> None:
         super().__init__()
@@ -116,7 +117,7 @@ class RewardScale(nn.Module):
         return (centred(rewards.astype(float), ended, self.base, self._gamma) / self.unit).astype(np.float32)
 
     def _least_unit(self) -> float:
-        return 0.0
+        return self.least_steps * (max([self.base, *self._extremes[0]]) - self.base)
 
     def get_extra_state(self) -> dict[str, Any]:
         state = {name: getattr(self, name) for name in self.SAVED}
@@ -150,9 +151,9 @@ class PriorScale(RewardScale):
         self.base = centre_of(rewards, ended, gamma) if centre else 0.0
 
     def _least_unit(self) -> float:
-        going, ending = self._extremes
         if not self.is_searching:
-            return max(self.smallest, SETTLED_STEPS * (max([self.base, *going]) - self.base))
+            return max(self.smallest, super()._least_unit())
+        going, ending = self._extremes
         hoped = HOPED_REWARD_WITH_COSTS if min([0, *going]) < 0 else HOPED_REWARD
         largest = max([0, *map(abs, going)]) or max([0, *map(abs, ending)]) or math.inf
         # An ordinary reward that happens to fall on the last step is no goal.

@@ -165,7 +165,8 @@ def test_stored_runs_stand_in_only_where_nothing_differs(run, rows):
     )
     for old, new, reason in [
         ('"gym-hardexplore": "', '"gym-hardexplore": "9', "are from version 9"),
-        ('"action": 2}, "modules"', '"action": 3}, "modules"', "have other settings"),
+        ('"action": 2}, "revision"', '"action": 3}, "revision"', "have other settings"),
+        ('"revision": 0', '"revision": 9', "have other settings or code"),
         ('"known": "', '"known": "0', "have other settings or code"),
     ]:
         Path("own/done.jsonl").write_text(lines.replace(old, new))

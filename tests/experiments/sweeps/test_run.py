@@ -90,11 +90,10 @@ def test_a_changed_default_is_noticed_and_the_old_run_kept(run):
     run(FILE)
     (path,) = Path("runs").rglob("config.json")
     config = json.loads(path.read_text())
-    path.write_text(json.dumps({**config, "settings": {"removed_since": 1, "two_values": True}}))
     assert "1 already finished" in run(FILE, "--dry-run").out
-    path.write_text(json.dumps({**config, "settings": {"bootstrap_coef": 0.0}}))  # before two values
+    path.write_text(json.dumps({**config, "settings": config["settings"] | {"removed_since": 1}}))
     assert "own code have changed" in run(FILE, "--dry-run").out
-    path.write_text(json.dumps({**config, "settings": {"gamma": 0.123, "two_values": True}}))
+    path.write_text(json.dumps({**config, "settings": config["settings"] | {"gamma": 0.123}}))
     assert "own code have changed" in run(FILE).out
     assert sorted(path.parent.name[-6:] == "-old-1" for path in summaries()) == [False, True]
 
