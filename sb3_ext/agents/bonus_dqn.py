@@ -88,7 +88,7 @@ class BonusDQN(TwoValueCore):
             return usual_defaults(DQNSettings)
         # An older file must not gain a default.
         by_size = defaults_for(self.env.observation_space) if self._is_new and self.env else {}
-        return by_size | (ALONE if self.bonus_alone else {} if self._has_bonus() else NO_BONUS)
+        return by_size | (NO_BONUS if not self._has_bonus() else ALONE if self.bonus_alone else {})
 
     @classmethod
     def load(cls, *args: Any, **kwargs: Any) -> Self:

@@ -65,7 +65,7 @@ def test_a_generated_space_trains_saves_and_loads(seed, is_compiled, small, nois
 @pytest.mark.parametrize("seed", range(8))
 def test_a_generated_space_gets_a_bonus_from_the_wrapper(seed, bonus, noise_env):
     env = IntrinsicRewardWrapper(
-        make_vec_env(lambda: noise_env(random_space(seed))), bonus, learning_starts=3
+        make_vec_env(lambda: noise_env(random_space(seed))), bonus, learning_starts=3, centre_bonus=False
     )
     env.reset()
     extras = [env.step(np.zeros(1, int))[3][0]["intrinsic_reward"] for _ in range(9)]

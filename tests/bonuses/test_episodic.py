@@ -46,7 +46,9 @@ def walks(**arguments):
 
 
 def under_wrapper(bonus, arguments, steps):
-    env = IntrinsicRewardWrapper(walks(), bonus, 1.0, arguments, learning_starts=0, max_bonus=1e9)
+    env = IntrinsicRewardWrapper(
+        walks(), bonus, 1.0, arguments, learning_starts=0, max_bonus=1e9, centre_bonus=False
+    )
     env.reset()
     return np.array([env.step(np.ones(4, int))[1] for _ in range(steps)])
 
@@ -244,7 +246,7 @@ def test_a_subclasss_own_forward_and_update_are_called(parent):
 
 
 def test_approximate_rnd_in_the_wrapper_fades_and_is_saved(tmp_path):
-    env = IntrinsicRewardWrapper(walks(), "approx_rnd", learning_starts=8)
+    env = IntrinsicRewardWrapper(walks(), "approx_rnd", learning_starts=8, centre_bonus=False)
     env.seed(0)
     env.reset()
     for _ in range(30):
@@ -257,9 +259,9 @@ def test_approximate_rnd_in_the_wrapper_fades_and_is_saved(tmp_path):
 
 
 def test_the_settings_say_what_is_added_and_one_switch_takes_it_away():
-    added = ("loop_penalty", "revisit_penalty", "first_visits_only", "denoise")
+    added = ("loop_penalty", "revisit_penalty", "first_visits_only", "denoise", "forced_tries")
     usual, alone = (BonusDQN("MlpPolicy", Walk(3), Diary, bonus_alone=on).settings() for on in (False, True))
-    assert [usual[name] for name in added] == [0.2, 0.03, True, True]
+    assert [usual[name] for name in added] == [0.2, 0.03, True, True, 3]
     assert {name for name in usual if usual[name] != alone[name]} == {*added, "bonus_alone"}
     assert not any(alone[name] for name in added)
     assert (usual["reward_coef"], usual["bonus_kwargs"]) == (0.1, {"size": 2.0})
@@ -282,7 +284,7 @@ def test_a_mistake_is_named(settings, message):
 
 
 def test_a_wrappers_bonus_and_warm_up_can_be_assigned():
-    env = IntrinsicRewardWrapper(walks(), "count", coef=1.0)
+    env = IntrinsicRewardWrapper(walks(), "count", coef=1.0, centre_bonus=False)
     env.bonus, env.warmed_up = Diary(env.observation_space, env.action_space), True
     env.reset()
     assert env.step(np.zeros(4, int))[1].tolist() == [2] * 4

@@ -81,7 +81,7 @@ def test_a_run_that_was_resumed_to_another_budget_is_trained_again(run, hardexpl
     (summary,) = Path("out").glob("runs/*/*/*/summary.json")
     summary.unlink()
     assert hardexplore(f"train --resume {summary.parent} --episodes 1").status == 0
-    assert "1 whose budget, agent's defaults or own code have changed" in run(FILE, "--seeds 1").out
+    assert "1 whose budget, agent, defaults or own code have changed" in run(FILE, "--seeds 1").out
     assert json.loads(summary.read_text())["episodes"] == 2
 
 
