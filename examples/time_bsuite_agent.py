@@ -33,7 +33,7 @@ def bsuite_updating(data: list[Transition], n_actions: int) -> Work:
     agent = boot_dqn.default_agent(
         dm_env.specs.Array(example.shape, example.dtype),
         dm_env.specs.DiscreteArray(n_actions),
-        num_ensemble=bench_ensemble.MEMBERS,
+        num_ensemble=bench_ensemble.SETTINGS["n_members"],
     )
     transitions = itertools.cycle(data)
 
@@ -44,7 +44,7 @@ def bsuite_updating(data: list[Transition], n_actions: int) -> Work:
         return 1
 
     # It starts to learn, and so compiles its update, once it holds a batch.
-    for _ in range(bench_ensemble.BATCH_SIZE + 1):
+    for _ in range(bench_ensemble.SETTINGS["batch_size"] + 1):
         work()
     return work
 

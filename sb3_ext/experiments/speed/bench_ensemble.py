@@ -13,9 +13,21 @@ from sb3_ext.agents.registry import make_quietly
 from sb3_ext.experiments.speed.bench_agents import Transition, sample_transitions, warm_up
 from sb3_ext.experiments.speed.timing import Comparison, Work, compare
 
-MEMBERS = 20
-NET_ARCH = (50, 50)
-BATCH_SIZE = 128
+# The published update, which the peer also computes.
+SETTINGS: dict[str, Any] = {
+    "bounded": False,
+    "n_members": 20,
+    "prior_scale": 5.0,
+    "batch_size": 128,
+    "train_freq": 1,
+    "target_update_interval": 4,
+    "double_q": False,
+    "recent_fraction": 0.0,
+    "distinct_fraction": 1.0,
+    "input_scale": 0.5,
+    "loop_penalty": 0.0,
+    "policy_kwargs": {"net_arch": [50, 50], "optimizer_kwargs": {"eps": 2e-4}},
+}
 TASKS: dict[str, tuple[str, dict[str, Any]]] = {
     "DeepSea 20": ("DeepSea-v0", {"size": 20}),
     "DeepSea 50": ("DeepSea-v0", {"size": 50}),
@@ -38,8 +50,7 @@ def measure(seconds: float) -> list[Comparison]:
 def build_ensemble(task: str) -> tuple[Any, list[Transition]]:
     """``bsp`` with the published update, at the benchmark's sizes and warmed up, and its transitions."""
     env_id, arguments = TASKS[task]
-    sizes = {"n_members": MEMBERS, "batch_size": BATCH_SIZE, "policy_kwargs": {"net_arch": list(NET_ARCH)}}
-    model = make_quietly("bsp", gym.make(env_id, **arguments), seed=0, device="cpu", bounded=False, **sizes)
+    model = make_quietly("bsp", gym.make(env_id, **arguments), seed=0, device="cpu", **SETTINGS)
     data = sample_transitions(gym.make(env_id, **arguments))
     warm_up(model, data)
     return model, data

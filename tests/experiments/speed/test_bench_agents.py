@@ -24,7 +24,7 @@ def small(monkeypatch):
     make_quietly = bench_agents.make_quietly
     monkeypatch.setattr(bench_agents, "SEEDED_TRANSITIONS", 200)
     monkeypatch.setattr(bench_agents, "STEPS", 8)
-    monkeypatch.setattr(bench_ensemble, "MEMBERS", 2)
+    monkeypatch.setitem(bench_ensemble.SETTINGS, "n_members", 2)
     for module in (bench_agents, bench_ensemble):
         monkeypatch.setattr(module, "compare", once)
         monkeypatch.setattr(module, "make_quietly", quick)
