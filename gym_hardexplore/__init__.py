@@ -46,6 +46,5 @@ ENVIRONMENTS: dict[str, tuple[str, str]] = {
 
 for _id, (_entry_point, _) in ENVIRONMENTS.items():
     gymnasium.register(_id, _entry_point)
-    gymnasium.register(f"hardexplore/{_id}", _entry_point)
 
 __all__ = ["ENVIRONMENTS", "make"]

@@ -54,7 +54,7 @@ class _Game:
     def __init__(self, env_id: str, seed: int | None, env_kwargs: dict[str, Any]) -> None:
         if not isinstance(env_id, str):
             raise ValueError(f'play takes an id such as "RandomMaze-v0", got {type(env_id).__name__}')
-        env_id = check_choice("environment", env_id.removeprefix("hardexplore/"), ENVIRONMENTS)
+        check_choice("environment", env_id, ENVIRONMENTS)
         classes = {name: load_env_creator(entry_point) for name, (entry_point, _) in ENVIRONMENTS.items()}
         if env_id not in (games := [name for name, cls in classes.items() if getattr(cls, "arrows", ())]):
             raise ValueError(f"{env_id} has no picture to play; choose from: {', '.join(games)}")

@@ -62,7 +62,7 @@ def test_stray_events_and_closing_the_window_raise_nothing(send):
     send(
         [release, unknown, *taps("f5", "up", "n")], taps("right", "right"), [pygame.Event(pygame.WINDOWCLOSE)]
     )
-    assert play("hardexplore/DeepSea-v0", size=2) == [(2, pytest.approx(0.99))]
+    assert play("DeepSea-v0", size=2) == [(2, pytest.approx(0.99))]
 
 
 def test_the_command_plays_a_users_maze(send, tmp_path, capsys):

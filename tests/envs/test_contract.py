@@ -12,7 +12,6 @@ import pytest
 from gymnasium.utils.env_checker import check_env as gymnasium_check
 from stable_baselines3.common.env_checker import check_env as sb3_check
 
-from gym_hardexplore import ENVIRONMENTS
 from gym_hardexplore.envs.finite import FiniteEnv, deterministic_model
 
 CHAIN, MAZE, SEA, SWING_UP = IDS = ["RandomisedChain-v0", "RandomMaze-v0", "DeepSea-v0", "CartPoleSwingUp-v0"]
@@ -45,12 +44,6 @@ def test_both_checkers_pass_without_warnings(env_id, kwargs):
             warnings.filterwarnings("ignore", message)
         warnings.filterwarnings("ignore", "It seems that your observation space .*is an image")
         sb3_check(gym.make(env_id, **kwargs))
-
-
-@pytest.mark.parametrize("env_id", IDS)
-def test_the_namespaced_id_is_the_same_environment(env_id):
-    assert gym.spec(f"hardexplore/{env_id}").entry_point == gym.spec(env_id).entry_point
-    assert gym.spec(env_id).entry_point == ENVIRONMENTS[env_id][0]
 
 
 def test_making_and_stepping_needs_no_import_and_loads_neither_torch_nor_pygame():

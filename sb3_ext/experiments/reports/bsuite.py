@@ -18,7 +18,7 @@ BEST_MEAN_RETURN, GOOD_RETURN = 700, 100
 
 def experiment_of(env_id: str, env_args: dict[str, Any]) -> str:
     """The name of bsuite's experiment on this environment."""
-    name = env_id.rpartition(":")[2].removeprefix("hardexplore/")
+    name = env_id.rpartition(":")[2]
     if name == "DeepSea-v0":
         return "deep_sea_stochastic" if env_args.get("stochastic") else "deep_sea"
     if name != "CartPoleSwingUp-v0":

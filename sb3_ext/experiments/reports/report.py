@@ -75,7 +75,7 @@ def write_report(
     :param remove_stale: Delete the tables and plots of an earlier report that this one does not replace.
     :param figures: Keys that replace those of its ``figures`` table.
     """
-    manifest = files.read_json(out / files.MANIFEST)
+    manifest = files.read_manifest(out)
     manifest |= {"band": band or manifest["band"], "scaling": (manifest["scaling"] or {}) | (scaling or {})}
     look = _look(manifest, figures or {})
     with TemporaryDirectory(prefix=".partial-", dir=out) as drafts, rc_context({"font.size": look.font_size}):
@@ -84,7 +84,7 @@ def write_report(
 
 
 def _look(manifest: dict[str, Any], given: dict[str, Any]) -> Look:
-    own = {name: value for name, value in manifest.get("figures", {}).items() if value is not None}
+    own = {name: value for name, value in manifest["figures"].items() if value is not None}
     labels = dict.fromkeys(run[kind] for kind in ("agent", "environment") for run in manifest["runs"])
     renamed = {check_choice("label", label, labels): name for label, name in given.get("names", {}).items()}
     look = Look(**{"title": manifest["title"], **own, **given, "names": own.get("names", {}) | renamed})
@@ -127,7 +127,7 @@ class _Draft:
             self._curves()
             if self.manifest["scaling"]:
                 self._scaling()
-            if self.manifest.get("scores"):
+            if self.manifest["scores"]:
                 self._scores()
             if Metric("bsuite_score") in metrics:
                 self._bsuite()
@@ -230,7 +230,7 @@ def _provenance(runs: Sequence[RunData]) -> list[str]:
         notes += [f"Runs that were taken from {source}, and not trained here: {count:,}."] if source else []
     versions = defaultdict(set)
     for run in runs:
-        for library, version in run.config.get("versions", {}).items():
+        for library, version in run.config["versions"].items():
             versions[library].add(version)
     if mixed := [f"{name} ({', '.join(sorted(own))})" for name, own in versions.items() if len(own) > 1]:
         notes.append(f"The runs differ in their versions of {', '.join(mixed)}.")
@@ -241,7 +241,7 @@ def _legend_labels(entries: Sequence[_Entry], look: Look) -> dict[str, str]:
     """Each agent's name, or its label with its tuned setting if that is the same in every environment."""
     settings = defaultdict(set)
     for entry in entries:
-        settings[entry.names["agent"]].add("" if look.short_legends else entry.names.get("setting", ""))
+        settings[entry.names["agent"]].add("" if look.short_legends else entry.names["setting"])
     full = {a: labelled(a, min(each) if len(each) == 1 else "tuned") for a, each in settings.items()}
     labels = {agent: look.names.get(agent, label) for agent, label in full.items()}
     is_distinct = len(set(labels.values())) == len(labels)

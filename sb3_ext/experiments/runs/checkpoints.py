@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from sb3_ext.experiments.runs.folder import MODEL, naming_failed_write, sync
+from sb3_ext.storage.runs import upgrade_records
 
 _BUFFER = "buffer.pkl"
 _RECORDS = "records.pkl"
@@ -59,9 +60,11 @@ def save(folder: Path, model: Any, records: dict[str, Any]) -> None:
 def load_records(checkpoint: Path) -> dict[str, Any]:
     """The records that were given to ``save``."""
     try:
-        return pickle.loads((checkpoint / _RECORDS).read_bytes())
+        records = pickle.loads((checkpoint / _RECORDS).read_bytes())
     except (pickle.UnpicklingError, EOFError) as error:
         raise ValueError(f"{checkpoint / _RECORDS} is damaged or cut short: {error}") from None
+    upgrade_records(records)
+    return records
 
 
 def load_model(checkpoint: Path, agent_class: Any, env: Any, device: str = "auto") -> Any:

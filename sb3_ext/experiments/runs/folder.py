@@ -12,7 +12,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-FORMAT = 1
+from sb3_ext.storage.formats import check_format
+from sb3_ext.storage.runs import RUN_FORMAT, upgrade_config, upgrade_manifest
 
 CONFIG = "config.json"
 SUMMARY = "summary.json"
@@ -32,7 +33,7 @@ LOGS = (PROGRESS, EPISODES, STATES, REGRET, EVALUATIONS)
 RUN_FILES = (CONFIG, SUMMARY, MODEL, PICTURE, HEATMAP, VISITS, *LOGS, ERROR)
 _LOCK = ".lock"
 # These names are common, so a user's own file is told apart by its keys.
-_KEYS = {CONFIG: {"run"}, SUMMARY: {"steps"}, MANIFEST: {"runs"}}
+_KEYS = {CONFIG: {"run"}, SUMMARY: {"steps"}, MANIFEST: {"runs", "trials"}}
 
 
 def slug(label: str) -> str:
@@ -106,7 +107,7 @@ def sync(path: Path) -> None:
 def write_json(path: Path, data: dict[str, Any]) -> None:
     """Write ``data`` with the format version."""
     with replacing(path) as partial:
-        partial.write_text(json.dumps({"format": FORMAT, **data}, indent=2) + "\n", encoding="utf-8")
+        partial.write_text(json.dumps({"format": RUN_FORMAT, **data}, indent=2) + "\n", encoding="utf-8")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -115,10 +116,9 @@ def read_json(path: Path) -> dict[str, Any]:
         data = json.loads(path.read_text(encoding="utf-8"))
     except ValueError as error:
         raise ValueError(f"{path} is damaged: {error}") from None
-    if not isinstance(data, dict) or "format" not in data:
+    if not isinstance(data, dict) or not isinstance(data.get("format"), int):
         raise ValueError(f"{path} was not written by hardexplore")
-    if data["format"] != FORMAT:
-        raise ValueError(f"{path} has format {data['format']!r}, and this version reads {FORMAT}; upgrade")
+    check_format(path, data["format"], RUN_FORMAT)
     if not data.keys() >= _KEYS.get(path.name, set()):
         raise ValueError(f"{path} was not written by hardexplore")
     return data
@@ -129,9 +129,17 @@ def read_config(folder: Path) -> dict[str, Any]:
     if not (folder / CONFIG).is_file():
         raise ValueError(f"{folder} is not a run folder: it has no {CONFIG}")
     config = read_json(folder / CONFIG)
-    if not (isinstance(config["run"], dict) and "budget" in config["run"]):
+    if not (isinstance(config["run"], dict) and config["run"].keys() >= {"env_id", "budget"}):
         raise ValueError(f"{folder / CONFIG} was not written by hardexplore")
+    upgrade_config(config)
     return config
+
+
+def read_manifest(out: Path) -> dict[str, Any]:
+    """The sweep's ``sweep.json``."""
+    manifest = read_json(out / MANIFEST)
+    upgrade_manifest(manifest)
+    return manifest
 
 
 def write_csv(path: Path, columns: Iterable[str], rows: Iterable[Sequence[Any]]) -> None:

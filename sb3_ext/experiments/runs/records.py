@@ -86,7 +86,7 @@ class Records(BaseCallback, KVWriter):
         """Carry on from a checkpoint."""
         self.episodes, self.regret, self.progress = state["episodes"], state["regret"], state["progress"]
         self.seconds, self.resumes = state["seconds"], state["resumes"]
-        self.evaluations = state.get("evaluations", [])
+        self.evaluations = state["evaluations"]
         self.visits.load_state_dict(state["visits"])
         self._bad_episodes = state["bad_episodes"]
         if self._clock:

@@ -15,8 +15,8 @@ from sb3_ext.experiments.runs.arguments import flatten, labelled, nest, overridd
 from sb3_ext.experiments.runs.spec import MAX_SEED, Budget, RunSpec, Stop, steps_between
 from sb3_ext.experiments.sweeps.grids import Items, Search, count_points, has_ranges, points
 from sb3_ext.experiments.sweeps.toml_tables import check_distinct, get, get_tables, naming, read_toml
+from sb3_ext.storage.runs import EXPERIMENT_FORMAT, upgrade_experiment
 
-FORMAT = 1
 MAX_RUNS = 10_000
 MAX_ENVIRONMENTS = 100
 MAX_LABEL_LENGTH = 200
@@ -134,11 +134,10 @@ def load_experiment(name: str | Path, more_agents: Sequence[dict[str, Any]] = ()
 
 
 def _parse(data: dict[str, Any], path: Path, more_agents: Sequence[dict[str, Any]]) -> Experiment:
-    if "format" in data and data["format"] != FORMAT:
-        raise ValueError(f"format is {data['format']!r}, and this version reads only format = {FORMAT}")
+    upgrade_experiment(data)
     _check_keys(data, (*_KEYS, "environments", "agents"))
     if "format" not in data:
-        raise ValueError(f"the file must start with: format = {FORMAT}")
+        raise ValueError(f"the file must start with: format = {EXPERIMENT_FORMAT}")
     metrics = _metrics(data, ["unique_states", "greedy_return"])
     curves = list(dict.fromkeys(map(check_curve, get(data, "curves", list, ["unique_states"]))))
     check_distinct("the name of a curve's file", map(curve_stem, curves))

@@ -84,9 +84,9 @@ class Planner:
         self._configs: dict[tuple[str, str, str], dict[str, Any]] = {}
         self._earlier: dict[tuple[Any, ...], Path] = {}
         if (out / MANIFEST).exists():
-            manifest = files.read_json(out / MANIFEST)
+            manifest = files.read_manifest(out)
             self._earlier = {
-                (run["environment"], run["agent"], run.get("setting", ""), run["seed"]): out / run["folder"]
+                (run["environment"], run["agent"], run["setting"], run["seed"]): out / run["folder"]
                 for run in (*manifest["trials"], *manifest["runs"])
                 if run["folder"] and (out / run["folder"]).exists()
             }
@@ -203,10 +203,9 @@ def _named(value: Any) -> Any:
 
 def _is_outdated(saved: dict[str, Any], spec: RunSpec, current: dict[str, Any]) -> bool:
     has_other_budget = saved["run"]["budget"] != vars(spec.budget)
-    has_other_code = saved.get("modules", current["modules"]) != current["modules"]
-    has_other_learner = saved.get("revision", 0) != current["revision"]
+    has_other_code = any(saved[key] != current[key] for key in ("modules", "revision"))
     has_other_settings = bool(changed_defaults(saved["settings"], current["settings"]))
-    return has_other_budget or has_other_code or has_other_learner or has_other_settings
+    return has_other_budget or has_other_code or has_other_settings
 
 
 def _check_experiment(experiment: Experiment) -> None:

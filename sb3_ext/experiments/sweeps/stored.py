@@ -16,8 +16,8 @@ import pandas as pd
 from sb3_ext.experiments.reports.metrics import RunData
 from sb3_ext.experiments.runs import folder as files
 from sb3_ext.storage.formats import check_format
+from sb3_ext.storage.runs import STORED_RUN_FORMAT, upgrade_config
 
-FORMAT = 1
 MAX_FILE_BYTES = 200_000_000
 
 Names = tuple[str, str, str, int]  # environment, agent, tuned setting, seed
@@ -78,9 +78,10 @@ def read_stored(path: Path) -> dict[Names, StoredRun]:
             continue
         try:
             fields = json.loads(line)
-            check_format("it", fields.pop("format"), FORMAT)
+            check_format("it", fields.pop("format"), STORED_RUN_FORMAT)
             run = StoredRun(**fields)
             run.check()
+            upgrade_config(run.config)
             if runs.setdefault(run.names, run) != run:
                 raise ValueError("an earlier line has other results for the same run")
         except (ValueError, TypeError, KeyError, AttributeError) as error:
@@ -91,7 +92,9 @@ def read_stored(path: Path) -> dict[Names, StoredRun]:
 def store(path: Path, runs: Iterable[StoredRun]) -> int:
     """Add runs to a file, in place of any of the same names. Return how many it then holds."""
     held = (read_stored(path) if path.exists() else {}) | {run.names: run for run in runs}
-    lines = (json.dumps({"format": FORMAT, **asdict(held[names])}) + "\n" for names in sorted(held))
+    lines = (
+        json.dumps({"format": STORED_RUN_FORMAT, **asdict(held[names])}) + "\n" for names in sorted(held)
+    )
     with files.replacing(path) as partial:
         partial.write_text("".join(lines), encoding="utf-8")
     return len(held)
