@@ -60,7 +60,7 @@ def test_a_signal_stops_a_report_and_leaves_no_part_of_it(hardexplore, monkeypat
     Path("s.toml").write_text(SWEEP)
     signal_before(monkeypatch, report, "Comparison", number)
     assert hardexplore("run s.toml --out s --steps 4").status == 130
-    assert {path.name for path in Path("s").iterdir()} - {".lock"} == {"runs", "sweep.json", ".written.json"}
+    assert {path.name for path in Path("s").iterdir()} - {".lock"} == {"runs", "sweep.json"}
 
 
 def test_a_shortened_ppo_run_keeps_its_last_update(hardexplore, no_run_pictures):

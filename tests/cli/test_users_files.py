@@ -100,9 +100,9 @@ def test_a_report_removes_its_own_stale_files_and_no_others(sweep):
     assert {name for name in left if name.startswith("visits-")} == {"visits-a.png", "visits-mine.png"}
 
 
-def test_a_sweep_from_before_the_ledger_owns_what_its_manifest_names(sweep):
-    for newer in (Path("s", LEDGER), *Path("s").glob("*.tex"), *Path("s").glob("*.pdf")):
-        newer.unlink()
-    Path("s/return.csv").write_text("mine")
-    assert "yours" not in sweep("--only a").err
-    assert Path("s/return.csv").read_text() == "mine"
+def test_a_sweep_without_a_ledger_loses_no_file(sweep):
+    Path("s", LEDGER).unlink()
+    before = contents("s")
+    assert "results-yours-1.csv" in sweep("--only a").err
+    del before["sweep.json"]
+    assert set(before.values()) <= set(contents("s").values())

@@ -14,21 +14,13 @@ from sb3_ext.experiments.runs import folder as files
 LEDGER = ".written.json"
 
 
-def open_ledger(out: Path) -> dict[str, str]:
-    """Each own file's digest. A sweep that has no ledger gets one, of what its manifest has it write."""
-    if not (out / LEDGER).exists():
-        paths = [out / name for name in _names_in_manifest(out)]
-        digests = {path.name: _digest(path) for path in paths if path.is_file()}
-        files.write_json(out / LEDGER, {"digests": digests})
-    return files.read_json(out / LEDGER)["digests"]
-
-
 def publish(out: Path, drafts: Sequence[Path], remove_stale: bool) -> list[Path]:
     """Move ``drafts`` into ``out``. A user's file of the same name, or one that they changed, is renamed.
 
     :param remove_stale: delete the own files that no draft replaces
     """
-    own, paths = open_ledger(out), [out / draft.name for draft in drafts]
+    own = files.read_json(out / LEDGER)["digests"] if (out / LEDGER).exists() else {}
+    paths = [out / draft.name for draft in drafts]
     try:
         for draft, path in zip(drafts, paths, strict=True):
             digest = _digest(draft)
@@ -49,18 +41,6 @@ def _set_aside(path: Path) -> None:
     names = (path.with_stem(f"{path.stem}-yours-{number}") for number in itertools.count(1))
     kept = path.rename(next(name for name in names if not name.exists()))
     warnings.warn(f"{path} was not as hardexplore left it, so it is kept as {kept.name}", stacklevel=1)
-
-
-def _names_in_manifest(out: Path) -> list[str]:
-    if not (out / files.MANIFEST).exists():
-        return []
-    manifest = files.read_json(out / files.MANIFEST)
-    stems = [*manifest["curves"], *["scaling"] * bool(manifest["scaling"])]
-    return [
-        *("results.csv", "summary.csv", "results.md", *["tuning.csv"] * bool(manifest["trials"])),
-        *(f"{stem}.{kind}" for stem in stems for kind in ("png", "svg", "csv")),
-        *{f"visits-{files.slug(run['environment'])}.png" for run in manifest["runs"]},
-    ]
 
 
 def _digest(path: Path) -> str:

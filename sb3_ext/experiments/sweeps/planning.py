@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from sb3_ext.experiments.reports.ledger import LEDGER
 from sb3_ext.experiments.reports.metrics import RunData, check_evaluated
 from sb3_ext.experiments.runs import folder as files
 from sb3_ext.experiments.runs.arguments import flatten, labelled
@@ -90,7 +89,7 @@ class Planner:
                 for run in (*manifest["trials"], *manifest["runs"])
                 if run["folder"] and (out / run["folder"]).exists()
             }
-        elif not files.is_vacant(out, LEDGER):
+        elif not files.is_vacant(out):
             raise ValueError(f"{out} holds something other than a sweep; choose another --out")
 
     def plan(self, tuning_is_over: bool = False) -> Plan:

@@ -9,7 +9,6 @@ from typing import Any
 
 import psutil
 
-from sb3_ext.experiments.reports.ledger import open_ledger
 from sb3_ext.experiments.runs import folder as files
 from sb3_ext.experiments.runs.interrupts import pausing_on_signals
 from sb3_ext.experiments.sweeps.experiment import Experiment
@@ -56,7 +55,6 @@ def run_sweep(planner: Planner, backend: Backend, on_outcome: Callable[[Outcome]
     """
     driver = Driver(os.getpid(), planner.out / f".pause-{os.getpid()}")
     driver.pause_file.unlink(missing_ok=True)
-    open_ledger(planner.out)  # while the manifest is still that of the last report
     tried: set[Path] = set()
     try:
         with pausing_on_signals(driver.pause_file.touch):
