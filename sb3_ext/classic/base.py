@@ -2,7 +2,6 @@
 
 import io
 import math
-import time
 from abc import abstractmethod
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,11 +12,12 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import maybe_transpose
 from stable_baselines3.common.save_util import load_from_zip_file, save_to_zip_file
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
-from stable_baselines3.common.utils import check_for_correct_spaces, is_vectorized_observation, safe_mean
+from stable_baselines3.common.utils import check_for_correct_spaces, is_vectorized_observation
 
 from gym_hardexplore.checks import argument_names, check_arguments, check_integer, without_numpy
 from sb3_ext.last_observations import keep_last_observations
@@ -191,15 +191,7 @@ class ClassicAgent(BaseAlgorithm):
         return (actions if batched else actions.squeeze(0)), state
 
     def dump_logs(self) -> None:
-        seconds = max((time.time_ns() - self.start_time) / 1e9, 1e-9)
-        if self.ep_info_buffer:
-            self.logger.record("rollout/ep_rew_mean", safe_mean([info["r"] for info in self.ep_info_buffer]))
-            self.logger.record("rollout/ep_len_mean", safe_mean([info["l"] for info in self.ep_info_buffer]))
-        self.logger.record("time/episodes", self._episode_num, exclude="tensorboard")
-        self.logger.record("time/fps", int((self.num_timesteps - self._num_timesteps_at_start) / seconds))
-        self.logger.record("time/time_elapsed", int(seconds), exclude="tensorboard")
-        self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
-        self.logger.dump(step=self.num_timesteps)
+        OffPolicyAlgorithm.dump_logs(self)  # type: ignore[arg-type]  # it reads only what every algorithm has
 
     def save(
         self,

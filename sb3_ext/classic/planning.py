@@ -17,11 +17,6 @@ class Solution:
     optimal_return: float  # V* at step 0, averaged over the first state
 
 
-def bellman_backup(model: TabularModel, values: np.ndarray) -> np.ndarray:
-    """The Q-values, (S, A), one step before the state values ``values``, (S,)."""
-    return model.backup(values)
-
-
 def value_iteration(model: TabularModel) -> Solution:
     """The slides' Algorithm 2: from V = 0 at the horizon, back up and maximise, one step at a time."""
     _check_model(model)
@@ -30,7 +25,7 @@ def value_iteration(model: TabularModel) -> Solution:
     q_values = np.empty((model.horizon, *model.rewards.shape))
     values = np.zeros(len(model.rewards))
     for step in reversed(range(model.horizon)):
-        q_values[step] = bellman_backup(model, values)
+        q_values[step] = model.backup(values)
         values = q_values[step].max(axis=1)
     return Solution(q_values, float(model.start @ values))
 
@@ -45,7 +40,7 @@ def policy_value(model: TabularModel, policy: np.ndarray) -> float:
         raise ValueError("policy must hold probabilities that sum to 1 over the actions")
     values = np.zeros(len(model.rewards))
     for probabilities in np.broadcast_to(policy, shape)[::-1]:
-        values = (probabilities * bellman_backup(model, values)).sum(axis=1)
+        values = (probabilities * model.backup(values)).sum(axis=1)
     return float(model.start @ values)
 
 

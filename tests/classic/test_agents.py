@@ -190,6 +190,7 @@ def test_the_logger_gets_sb3s_keys(tmp_path):
     agent.learn(20, log_interval=10).logger.close()
     rows = [json.loads(line) for line in (tmp_path / "progress.json").read_text().splitlines()]
     assert [(row["time/total_timesteps"], row["rollout/ep_rew_mean"]) for row in rows] == [(10, 1), (20, 1)]
+    assert rows[-1]["time/episodes"] == 20 and rows[-1]["rollout/ep_len_mean"] == 1
 
 
 def test_actions_need_not_start_at_zero():
