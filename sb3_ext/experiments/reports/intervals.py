@@ -50,13 +50,5 @@ def _middle_ranks(runs: int) -> np.ndarray:
 
     A resample's median depends only on these, so one bootstrap serves every point of every curve.
     """
-    from scipy.stats import bootstrap  # slow to import, and one seed does not need it
-
-    def middle(ranks: np.ndarray, axis: int) -> np.ndarray:
-        return np.moveaxis(np.sort(ranks, axis).take([(runs - 1) // 2, runs // 2], axis), axis, 0)
-
-    ranks = np.arange(runs, dtype=float)  # SciPy refuses an integer statistic
-    result = bootstrap(
-        (ranks,), middle, n_resamples=RESAMPLES, batch=500, method="percentile", random_state=0
-    )
-    return result.bootstrap_distribution.astype(int)
+    rng, middle = np.random.RandomState(0), [(runs - 1) // 2, runs // 2]
+    return np.array([np.sort(rng.randint(runs, size=runs))[middle] for _ in range(RESAMPLES)]).T

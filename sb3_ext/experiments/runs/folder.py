@@ -45,15 +45,12 @@ def slug(label: str) -> str:
 def locked(folder: Path, wait: float = 0) -> Iterator[None]:
     """Create ``folder`` and be its only writer. The system frees the lock if this process is killed."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / _LOCK)
     try:
-        lock.acquire(timeout=wait)
+        held = FileLock(folder / _LOCK).acquire(timeout=wait)
     except Timeout:
         raise ValueError(f"{folder} is in use by another process") from None
-    try:
+    with held:
         yield
-    finally:
-        lock.release()
 
 
 def is_vacant(folder: Path, *besides: str) -> bool:

@@ -7,7 +7,6 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-import gym_hardexplore  # noqa: F401  (registers the environments)
 from sb3_ext.experiments.speed.timing import Comparison, Work, compare
 
 FOUR_ROOMS = "MiniGrid-FourRooms-v0"
