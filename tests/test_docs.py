@@ -12,25 +12,35 @@ from sb3_ext.cli import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
+SNIPPET = re.compile(r"```python\n(.*?)```", re.DOTALL)
+LINKED_NAME = re.compile(r"\[`([A-Za-z_][\w.]*(?<!\.py))`\]\(([\w./]+\.py)\)")
 
 
-@each_page
-def test_the_snippets_run_in_order_on_a_small_budget(page, tmp_path, monkeypatch):
+def each_page_with(pattern):
+    """A case for each page on which the pattern occurs, with what it found there."""
+    found = {page: pattern.findall(page.read_text("utf-8")) for page in PAGES}
+    cases = [
+        pytest.param(page, matches, id=page.relative_to(ROOT).as_posix())
+        for page, matches in found.items()
+        if matches
+    ]
+    assert cases, f"no page has {pattern.pattern}"
+    return pytest.mark.parametrize(("page", "matches"), cases)
+
+
+@each_page_with(SNIPPET)
+def test_the_snippets_run_in_order_on_a_small_budget(page, matches, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
-    for snippet in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
-        exec(re.sub(r"learn\(\d+_\d+", "learn(120", snippet), names)
+    for snippet in matches:
+        exec(compile(re.sub(r"learn\(\d+_\d+", "learn(120", snippet), page.name, "exec"), names)
 
 
-@each_page
-def test_a_linked_function_is_in_its_file(page):
-    for name, path in re.findall(
-        r"\[`([A-Za-z_][\w.]*(?<!\.py))`\]\(([\w./]+\.py)\)", page.read_text("utf-8")
-    ):
-        assert re.search(rf"(def|class) {name.split('.')[-1]}\b", (page.parent / path).read_text("utf-8")), (
-            name
-        )
+@each_page_with(LINKED_NAME)
+def test_a_linked_function_is_in_its_file(page, matches):
+    for name, path in matches:
+        source = (page.parent / path).read_text("utf-8")
+        assert re.search(rf"(def|class) {name.split('.')[-1]}\b", source), f"{name} is not in {path}"
 
 
 @pytest.mark.parametrize("package", ["sb3_ext", "sb3_ext.classic", "gym_hardexplore.rendering"])
@@ -49,13 +59,13 @@ def test_a_tutorial_runs_as_written_on_a_small_budget(page, tmp_path, monkeypatc
         .replace("--eval-every 10%", "--eval-episodes 1")
     )
     text = re.sub(r"(--steps |budget.steps = )[\d_]+", r"\g<1>210", text)
-    for name, language, block in re.findall(
-        r"(?:Save this as `(\S+)`:\n\n)?```(\w+)\n(.*?)```", text, re.DOTALL
-    ):
+    blocks = re.findall(r"(?:Save this as `(\S+)`:\n\n)?```(\w+)\n(.*?)```", text, re.DOTALL)
+    for name, language, block in blocks:
         if name:
             Path(name).write_text(block)
         elif language == "py":
             exec(block, {})
         for line in re.findall(r"^hardexplore (.*)", block, re.MULTILINE):
             assert main(shlex.split(line)) == 0
+    assert any(Path("runs").iterdir())
     assert [name for name in re.findall(r"runs/[\w/]+\.\w+", text) if not Path(name).exists()] == []
