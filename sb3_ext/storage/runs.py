@@ -8,7 +8,8 @@ RUN_FORMAT, EXPERIMENT_FORMAT, STORED_RUN_FORMAT = 1, 1, 1
 
 def upgrade_config(config: dict[str, Any]) -> None:
     """A run's ``config.json``, in its folder or in a file of stored runs."""
-    config["run"]["env_id"] = _env_id(config["run"]["env_id"])
+    if isinstance(name := config["run"].get("env_id"), str):
+        config["run"]["env_id"] = _env_id(name)
     config.setdefault("revision", 0)
     config.setdefault("modules", {})
 

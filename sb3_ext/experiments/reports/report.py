@@ -230,7 +230,7 @@ def _provenance(runs: Sequence[RunData]) -> list[str]:
         notes += [f"Runs that were taken from {source}, and not trained here: {count:,}."] if source else []
     versions = defaultdict(set)
     for run in runs:
-        for library, version in run.config["versions"].items():
+        for library, version in run.config.get("versions", {}).items():
             versions[library].add(version)
     if mixed := [f"{name} ({', '.join(sorted(own))})" for name, own in versions.items() if len(own) > 1]:
         notes.append(f"The runs differ in their versions of {', '.join(mixed)}.")

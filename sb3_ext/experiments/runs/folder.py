@@ -126,7 +126,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     if not (folder / CONFIG).is_file():
         raise ValueError(f"{folder} is not a run folder: it has no {CONFIG}")
     config = read_json(folder / CONFIG)
-    if not (isinstance(config["run"], dict) and config["run"].keys() >= {"env_id", "budget"}):
+    if not (isinstance(config["run"], dict) and "budget" in config["run"]):
         raise ValueError(f"{folder / CONFIG} was not written by hardexplore")
     upgrade_config(config)
     return config

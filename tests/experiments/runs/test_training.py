@@ -239,7 +239,13 @@ def test_nothing_is_overwritten_or_shared(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [('{"format": 2}', "format 2"), ("{", "damaged"), ("[]", "not written by")]
+    ("text", "message"),
+    [
+        ('{"format": 2}', "format 2"),
+        ("{", "damaged"),
+        ("[]", "not written by"),
+        ('{"format": "1"}', "not written by"),
+    ],
 )
 def test_a_config_that_cannot_be_read_is_refused(tmp_path, text, message):
     (tmp_path / "config.json").write_text(text)

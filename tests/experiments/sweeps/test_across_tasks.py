@@ -168,6 +168,7 @@ def test_stored_runs_stand_in_only_where_nothing_differs(run, rows):
         ('"action": 2}, "revision"', '"action": 3}, "revision"', "have other settings"),
         ('"revision": 0', '"revision": 9', "have other settings or code"),
         ('"known": "', '"known": "0', "have other settings or code"),
+        ('"modules"', '"unrecorded"', "have other settings or code"),
     ]:
         Path("own/done.jsonl").write_text(lines.replace(old, new))
         assert reason in run(text, "--dry-run").out

@@ -80,6 +80,8 @@ def test_windows_line_ends_and_a_byte_order_mark_change_nothing(load):
         ("steps = 100", "steps = 0", "steps must be an integer"),
         ("budget = { steps = 100 }", "", "budget is missing"),
         ("[[agents]]", "[agents]", "double brackets"),
+        ("[[environments]]", "[environments]", "double brackets"),
+        ('"RandomisedChain-v0"', "3", "id must be text"),
         ('"dqn"', '"dqn"\n[[agents]]\nname = "dqn"', "agent label 'dqn' appears 2 times"),
         ('"dqn"', '"dqn"\nmetrics = ["steps"]', "belongs at the top"),
         ('"dqn"', '"dqn"\nlabel = " "', "label must be one line"),
