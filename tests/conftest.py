@@ -93,3 +93,9 @@ def blank_figures(request, monkeypatch):
     """Rendering a figure takes longer than most sweeps here, so only the tests marked ``drawing`` do it."""
     if not request.node.get_closest_marker("drawing"):
         monkeypatch.setattr(Figure, "savefig", lambda _, path, **options: Path(path).touch())
+
+
+@pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(monkeypatch):
+    """A sweep's test writes hundreds of files, and none has to outlast a power cut."""
+    monkeypatch.setattr(os, "fsync", lambda _: None)

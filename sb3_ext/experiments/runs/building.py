@@ -3,6 +3,7 @@
 import json
 import platform
 from dataclasses import replace
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
@@ -22,6 +23,7 @@ from sb3_ext.experiments.runs.user_code import source_digests
 PACKAGE = "gym-hardexplore"
 _LIBRARIES = (PACKAGE, "gymnasium", "stable-baselines3", "torch", "numpy", "numba")
 _SUITES = ("minigrid", "minatar", "ale_py")
+_version = cache(version)  # each call searches the whole path
 
 
 def resolve(spec: RunSpec) -> RunSpec:
@@ -59,7 +61,7 @@ def make_config(spec: RunSpec, env: gym.Env, model: Any) -> dict[str, Any]:
         "modules": source_digests(spec),
         "device": str(getattr(model, "device", "cpu")),
         "n_states": count_states(env),
-        "versions": {"python": platform.python_version(), **{name: version(name) for name in libraries}},
+        "versions": {"python": platform.python_version(), **{name: _version(name) for name in libraries}},
     }
     try:
         return json.loads(json.dumps(config))
