@@ -12,7 +12,7 @@ from stable_baselines3.common.preprocessing import is_image_space, preprocess_ob
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext.networks import flatten_inputs, to_device
+from sb3_ext.networks.tensors import flatten_inputs, to_device
 
 WORD = np.dtype("<u4")
 # A short observation gains little from the sparse form, and the dense one decodes faster.

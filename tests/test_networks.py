@@ -3,7 +3,8 @@ import pytest
 import torch as th
 from torch import nn
 
-from sb3_ext.networks import FanOutLinear, InputScaler, RunningMoments, SmallCNN, StackedLinear, StackedModule
+from sb3_ext.networks.layers import FanOutLinear, SmallCNN, StackedLinear, StackedModule
+from sb3_ext.networks.scaling import InputScaler, RunningMoments
 
 
 def fitted(inputs, widths=1.0):

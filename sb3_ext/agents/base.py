@@ -18,17 +18,17 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from threadpoolctl import ThreadpoolController
 
 from gym_hardexplore.checks import argument_names, check_number, plain_data
-from sb3_ext.agents.extractors import extractor_defaults
-from sb3_ext.agents.learners import Learner, make_learner
 from sb3_ext.agents.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_ext.agents.registry import merged
 from sb3_ext.agents.settings import STOCK_POLICIES, DQNSettings
-from sb3_ext.agents.trackers.input_ranges import InputRanges
 from sb3_ext.agents.validation import check_settings
 from sb3_ext.buffers import TransitionBuffer
-from sb3_ext.networks import CPU
+from sb3_ext.networks.extractors import extractor_defaults
+from sb3_ext.networks.input_ranges import InputRanges
+from sb3_ext.networks.tensors import CPU
 from sb3_ext.observations import ObservationCodec
 from sb3_ext.storage.migrations import MODEL_FORMAT, upgrade_parameters, upgrade_policy, upgrade_settings
+from sb3_ext.values.learners import Learner, make_learner
 
 DEFAULT_BUFFER_SIZE = 200_000
 DEFAULT_IMAGE_BUFFER_BYTES = 2 * 10**9

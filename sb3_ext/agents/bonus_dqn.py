@@ -13,13 +13,13 @@ from torch import nn
 from gym_hardexplore.checks import check_flag, check_number
 from sb3_ext.agents.core import LOGGED_STEPS
 from sb3_ext.agents.defaults import ALONE, NO_BONUS, TWO_VALUE_APPROX_RND, coefficients_for, defaults_for
-from sb3_ext.agents.extractors import SmallImageExtractor
 from sb3_ext.agents.settings import DQNSettings, auto, usual_defaults
 from sb3_ext.agents.two_values import TwoValueCore
 from sb3_ext.bonuses.approx_rnd import ApproxRND
 from sb3_ext.bonuses.base import Bonus
 from sb3_ext.bonuses.driver import BonusDriver, NewSteps, bonus_class, bonus_options, full_arguments
 from sb3_ext.buffers import Windows
+from sb3_ext.networks.extractors import SmallImageExtractor
 from sb3_ext.observations import ObservationBatch
 
 # A bonus that is not stored catches up on the warm-up's transitions this many at a time.

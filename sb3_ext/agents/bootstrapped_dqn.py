@@ -13,11 +13,11 @@ from gym_hardexplore.checks import check_flag, check_integer, check_number, chec
 from sb3_ext.agents.settings import auto, usual_defaults
 from sb3_ext.agents.task_value import TaskValueCore
 from sb3_ext.agents.trackers.episodes import Episodes
-from sb3_ext.agents.trackers.reward_scale import PriorScale
 from sb3_ext.agents.validation import check_idle
 from sb3_ext.buffers import Windows
-from sb3_ext.networks import LeakyReLU
+from sb3_ext.networks.layers import LeakyReLU
 from sb3_ext.observations import ObservationBatch
+from sb3_ext.values.reward_scale import PriorScale
 
 MAX_MEMBERS = 1000
 NET_ARCH = [32, 32]

@@ -16,14 +16,14 @@ from torch.utils._pytree import tree_map
 
 from sb3_ext.agents.base import READING_SETTINGS
 from sb3_ext.agents.epsilon import EpsilonDQN
-from sb3_ext.agents.learners import Learner
-from sb3_ext.agents.learners.autograd import follow
-from sb3_ext.agents.targets import Backup, Steps, without_gaps
 from sb3_ext.agents.validation import check_changes, check_normaliser
 from sb3_ext.buffers import Windows
 from sb3_ext.compiled.sampling import merge
 from sb3_ext.last_observations import keep_last_observations
 from sb3_ext.observations import HashedBatch, ObservationBatch, stored_size
+from sb3_ext.values.learners import Learner
+from sb3_ext.values.learners.autograd import follow
+from sb3_ext.values.targets import Backup, Steps, without_gaps
 
 # Scalers are fitted on at most this many observations of the warm-up.
 MAX_WARM_UP_SAMPLE = 1000

@@ -4,9 +4,9 @@ from typing import Any
 
 from gymnasium import spaces
 
-from sb3_ext.agents.extractors import has_large_images
 from sb3_ext.bonuses.base import Bonus
 from sb3_ext.bonuses.e3b import E3B
+from sb3_ext.networks.extractors import has_large_images
 
 # What an agent otherwise adds to its bonus.
 ALONE = {

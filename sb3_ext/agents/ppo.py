@@ -17,10 +17,11 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from gym_hardexplore.checks import argument_defaults, argument_names, check_flag, check_number, plain_data
-from sb3_ext.agents.extractors import DictExtractor, SmallImageExtractor, has_large_images
 from sb3_ext.bonuses.base import Bonus
 from sb3_ext.bonuses.driver import bonus_options
-from sb3_ext.networks import Inputs, RunningMoments, flatten_inputs
+from sb3_ext.networks.extractors import DictExtractor, SmallImageExtractor, has_large_images
+from sb3_ext.networks.scaling import RunningMoments
+from sb3_ext.networks.tensors import Inputs, flatten_inputs
 from sb3_ext.observations import check_observation_space
 from sb3_ext.rewarder import Rewarder
 from sb3_ext.storage.migrations import PPO_FORMAT, upgrade_ppo

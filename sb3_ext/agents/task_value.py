@@ -9,17 +9,17 @@ import torch as th
 
 from sb3_ext.agents.core import DQNCore
 from sb3_ext.agents.settings import auto, usual_defaults
-from sb3_ext.agents.targets import Backup, Steps, expanded, without_gaps
 from sb3_ext.agents.trackers.denoise import Denoiser, find_noise
 from sb3_ext.agents.trackers.discovery import Discovery, least_tried
 from sb3_ext.agents.trackers.episodes import Episodes
 from sb3_ext.agents.trackers.loops import EpisodeCounts, Persistence
-from sb3_ext.agents.trackers.reward_scale import RewardScale
 from sb3_ext.agents.unsticking import pair_hashes, recent_pairs, remembering, without_repeats
 from sb3_ext.agents.validation import check_idle, check_task_value
 from sb3_ext.compiled.sampling import draw_runs
-from sb3_ext.networks import flatten_inputs
+from sb3_ext.networks.tensors import flatten_inputs
 from sb3_ext.observations import ObservationBatch
+from sb3_ext.values.reward_scale import RewardScale
+from sb3_ext.values.targets import Backup, Steps, expanded, without_gaps
 
 # Shrinking touches every weight, so it waits until this much is due.
 LEAST_DECAY = 0.005

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from sb3_ext.agents.learners import Learner, make_learner
 from sb3_ext.agents.settings import auto, usual_defaults
-from sb3_ext.agents.targets import Backup, Steps
 from sb3_ext.agents.task_value import TaskValueCore
 from sb3_ext.agents.trackers.ladder import Ladder
 from sb3_ext.agents.validation import check_idle, check_novelty
 from sb3_ext.observations import ObservationBatch
+from sb3_ext.values.learners import Learner, make_learner
+from sb3_ext.values.targets import Backup, Steps
 
 # As a share of a new pair, in deciding how many steps a beta gets.
 FORCED_TRY_WORTH = 0.01

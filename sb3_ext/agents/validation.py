@@ -19,7 +19,7 @@ from gym_hardexplore.checks import (
 )
 from sb3_ext.agents.policies import EnsembleQNetwork, MlpPolicy
 from sb3_ext.buffers import TransitionBuffer
-from sb3_ext.networks import has_hooks
+from sb3_ext.networks.tensors import has_hooks
 from sb3_ext.observations import check_observation_space
 
 MAX_BATCH_SIZE = 65_536

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from gym_hardexplore.checks import check_flag, check_integer, check_positive
 from sb3_ext.bonuses.base import Bonus
 from sb3_ext.bonuses.digests import digests
-from sb3_ext.networks import Inputs, flatten_inputs
+from sb3_ext.networks.tensors import Inputs, flatten_inputs
 
 
 class CountBonus(Bonus):

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from sb3_ext.networks import Inputs, flatten_inputs
+from sb3_ext.networks.tensors import Inputs, flatten_inputs
 
 
 def digests(observations: Inputs) -> list[int]:

@@ -19,7 +19,8 @@ from sb3_ext.bonuses.icm import ICM
 from sb3_ext.bonuses.noveld import NovelD
 from sb3_ext.bonuses.rnd import RND
 from sb3_ext.images import has_channels_last
-from sb3_ext.networks import Inputs, flatten_inputs, scaler_for, to_device
+from sb3_ext.networks.scaling import scaler_for
+from sb3_ext.networks.tensors import Inputs, flatten_inputs, to_device
 
 BONUSES: dict[str, type[Bonus]] = {
     "approx_rnd": ApproxRND,

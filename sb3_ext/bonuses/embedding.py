@@ -7,7 +7,8 @@ from gymnasium import spaces
 from torch import nn
 
 from gym_hardexplore.checks import check_flag, check_integer
-from sb3_ext.networks import RunningMoments, SmallCNN
+from sb3_ext.networks.layers import SmallCNN
+from sb3_ext.networks.scaling import RunningMoments
 
 INPUT_CLIP = 5.0
 

@@ -9,7 +9,8 @@ from gym_hardexplore.checks import check_flag, check_number
 from sb3_ext.bonuses.base import Transitions
 from sb3_ext.bonuses.digests import digests
 from sb3_ext.bonuses.rnd import RND
-from sb3_ext.networks import Inputs, RunningMoments, flatten_inputs
+from sb3_ext.networks.scaling import RunningMoments
+from sb3_ext.networks.tensors import Inputs, flatten_inputs
 
 # An episode that sees more observations than this forgets its oldest.
 MAX_OBSERVATIONS = 10_000

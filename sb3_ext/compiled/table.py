@@ -8,7 +8,7 @@ from torch import nn
 
 from sb3_ext.compiled.jit import IndexTable, Indices, Matrix, Vector, kernel, part
 from sb3_ext.compiled.sparse import Rows
-from sb3_ext.networks import InputScaler
+from sb3_ext.networks.scaling import InputScaler
 
 # A full table starts afresh, and four times as large until it has reached these sizes: 76 MB.
 FIRST_SLOTS, MAX_SLOTS = 2**10, 2**19

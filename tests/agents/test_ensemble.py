@@ -10,8 +10,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_ext import BootstrappedDQN
-from sb3_ext.agents.learners.autograd import members_first
-from sb3_ext.agents.trackers.reward_scale import PriorScale
+from sb3_ext.values.learners.autograd import members_first
+from sb3_ext.values.reward_scale import PriorScale
 
 
 @pytest.fixture(params=["sparse", "dense", "autograd", "cnn"])

@@ -10,9 +10,9 @@ from gymnasium import spaces
 from sb3_ext.agents.trackers import episodes as module
 from sb3_ext.agents.trackers.episodes import Episodes
 from sb3_ext.agents.trackers.ladder import Ladder, shares, shortfall
-from sb3_ext.agents.trackers.reward_scale import RewardScale, centred, value_bounds
 from sb3_ext.buffers import TransitionBuffer
 from sb3_ext.compiled.sampling import draw_runs, merge
+from sb3_ext.values.reward_scale import RewardScale, centred, value_bounds
 
 
 def empty(size=100, n_envs=1):

@@ -7,16 +7,16 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_ext.agents import targets
-from sb3_ext.agents.targets import Backup, Steps
 from sb3_ext.agents.trackers import aliasing
 from sb3_ext.agents.trackers.discovery import least_tried
 from sb3_ext.agents.trackers.episodes import Episodes
-from sb3_ext.agents.trackers.input_ranges import InputRanges
 from sb3_ext.agents.trackers.loops import Persistence
-from sb3_ext.agents.trackers.reward_scale import RewardScale, centre_of
 from sb3_ext.buffers import TransitionBuffer
-from sb3_ext.networks import scaler_for
+from sb3_ext.networks.input_ranges import InputRanges
+from sb3_ext.networks.scaling import scaler_for
+from sb3_ext.values import targets
+from sb3_ext.values.reward_scale import RewardScale, centre_of
+from sb3_ext.values.targets import Backup, Steps
 
 
 class Turnstile(gym.Env):

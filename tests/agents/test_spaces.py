@@ -9,9 +9,9 @@ from torch import nn
 
 from gym_hardexplore import make
 from sb3_ext import RNDDQN, IntrinsicRewardWrapper, UniqueStateVisitCallback
-from sb3_ext.agents.learners import CompiledLearner
 from sb3_ext.images import has_channels_last
-from sb3_ext.networks import SmallCNN
+from sb3_ext.networks.layers import SmallCNN
+from sb3_ext.values.learners import CompiledLearner
 
 FAMILIES = ["approx-rnd", "rnd", "count", "bsp", "approx-rnd-action", "dqn"]
 TYPES = [np.float16, np.float32, np.float64, np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, bool]

@@ -6,10 +6,10 @@ import pytest
 import torch as th
 
 from sb3_ext import Bonus, BonusDQN
-from sb3_ext.agents import targets
-from sb3_ext.agents.learners import Learner
 from sb3_ext.agents.registry import AGENTS
-from sb3_ext.agents.targets import Backup, Steps
+from sb3_ext.values import targets
+from sb3_ext.values.learners import Learner
+from sb3_ext.values.targets import Backup, Steps
 
 TARGET = th.tensor([[[1.0, 5.0, 3.0], [7.0, 0.0, 2.0]]])  # one row, two members
 ONLINE = th.tensor([[[9.0, 0.0, 8.5], [0.0, 4.0, 0.0]]])

@@ -18,7 +18,7 @@ from sb3_ext import (
     make_agent,
 )
 from sb3_ext.agents import task_value, two_values
-from sb3_ext.agents.extractors import StridedExtractor
+from sb3_ext.networks.extractors import StridedExtractor
 
 OPTIONS = task_value.OPTIONS + two_values.OPTIONS
 

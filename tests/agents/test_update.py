@@ -14,9 +14,9 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_ext import BonusDQN, make_agent
-from sb3_ext.agents.learners import CompiledLearner, Learner
-from sb3_ext.agents.targets import Backup, Steps
 from sb3_ext.compiled import table
+from sb3_ext.values.learners import CompiledLearner, Learner
+from sb3_ext.values.targets import Backup, Steps
 
 
 @pytest.mark.parametrize("n_steps", [1, 3])

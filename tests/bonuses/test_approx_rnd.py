@@ -10,7 +10,7 @@ from stable_baselines3.common.torch_layers import create_mlp
 from torch import nn
 
 from sb3_ext.bonuses.approx_rnd import ApproxRND
-from sb3_ext.networks import InputScaler
+from sb3_ext.networks.scaling import InputScaler
 from sb3_ext.observations import ObservationBatch, ObservationCodec
 
 CODEC = ObservationCodec(spaces.Box(-9, 9, (4,)))

@@ -9,7 +9,7 @@ from torch import nn
 
 from sb3_ext.bonuses.approx import gradients
 from sb3_ext.bonuses.approx.gradients import GradientFeatures, autodiff_gradients
-from sb3_ext.networks import InputLinear, SmallCNN
+from sb3_ext.networks.layers import InputLinear, SmallCNN
 
 ACTIONS = np.array([0, 2, 1, 1, 0, 2])
 

@@ -8,7 +8,7 @@ from torch import nn
 from sb3_ext.bonuses.approx.gradients import GradientFeatures
 from sb3_ext.compiled import gradient_features
 from sb3_ext.compiled.table import RowTable
-from sb3_ext.networks import CPU
+from sb3_ext.networks.tensors import CPU
 
 
 class Shortcut:

@@ -13,15 +13,15 @@ import torch as th
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from torch import nn
 
-from sb3_ext.agents.learners.adam import PackedAdam, is_plain, pack, wake_all_rows
-from sb3_ext.agents.learners.autograd import Learner, clip_members_, members_first
-from sb3_ext.agents.learners.rmsprop import PackedRMSprop
-from sb3_ext.agents.policies import EnsembleQNetwork
-from sb3_ext.agents.targets import Backup, Steps
 from sb3_ext.compiled import mlp, update
 from sb3_ext.compiled import steps as vectors
 from sb3_ext.compiled.table import RowTable
+from sb3_ext.networks.q import EnsembleQNetwork
 from sb3_ext.observations import ObservationBatch
+from sb3_ext.values.learners.adam import PackedAdam, is_plain, pack, wake_all_rows
+from sb3_ext.values.learners.autograd import Learner, clip_members_, members_first
+from sb3_ext.values.learners.rmsprop import PackedRMSprop
+from sb3_ext.values.targets import Backup, Steps
 
 _NO_FLAGS, _NO_VECTOR, _NO_MATRIX = np.empty(0, bool), np.empty(0, np.float32), np.empty((0, 0), np.float32)
 _VERSION, _IS_TRAINED = attrgetter("_version"), attrgetter("requires_grad")

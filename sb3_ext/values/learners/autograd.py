@@ -8,10 +8,11 @@ from stable_baselines3.common.utils import polyak_update
 from torch import nn
 from torch.utils._pytree import tree_map
 
-from sb3_ext.agents.policies import EnsembleQNetwork
-from sb3_ext.agents.targets import Backup, Steps, mean_loss
-from sb3_ext.networks import FanOutLinear, to_device
+from sb3_ext.networks.layers import FanOutLinear
+from sb3_ext.networks.q import EnsembleQNetwork
+from sb3_ext.networks.tensors import to_device
 from sb3_ext.observations import ObservationBatch
+from sb3_ext.values.targets import Backup, Steps, mean_loss
 
 # Adam's moments for a weight that gets no gradient fade into denormals, which are slow on many CPUs.
 FLUSH_INTERVAL = 128

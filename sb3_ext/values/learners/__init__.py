@@ -4,10 +4,10 @@ from typing import Any
 
 import torch as th
 
-from sb3_ext.agents.learners.adam import wake_all_rows
-from sb3_ext.agents.learners.autograd import Learner
-from sb3_ext.agents.learners.compiled import CompiledLearner
-from sb3_ext.networks import CPU, has_hooks
+from sb3_ext.networks.tensors import CPU, has_hooks
+from sb3_ext.values.learners.adam import wake_all_rows
+from sb3_ext.values.learners.autograd import Learner
+from sb3_ext.values.learners.compiled import CompiledLearner
 
 
 def make_learner(

@@ -9,7 +9,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureC
 from torch import nn
 
 from sb3_ext.images import has_channels_last
-from sb3_ext.networks import SmallCNN
+from sb3_ext.networks.layers import SmallCNN
 
 NATURE_CNN_MIN_PIXELS = 36
 

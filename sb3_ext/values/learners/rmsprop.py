@@ -3,8 +3,8 @@
 import numpy as np
 import torch as th
 
-from sb3_ext.agents.learners.adam import packed_state
 from sb3_ext.compiled.steps import rmsprop_settings, rmsprop_step
+from sb3_ext.values.learners.adam import packed_state
 
 
 class PackedRMSprop:

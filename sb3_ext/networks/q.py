@@ -1,0 +1,122 @@
+"""The Q-network, with an axis for the members of an ensemble."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.preprocessing import preprocess_obs
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.type_aliases import PyTorchObs
+from stable_baselines3.dqn.policies import QNetwork
+from torch import nn
+
+from sb3_ext.memory import check_memory
+from sb3_ext.networks.layers import FanOutLinear, InputLinear, StackedLinear, StackedModule
+from sb3_ext.networks.tensors import Inputs
+
+
+class EnsembleQNetwork(QNetwork):
+    """Q_k = f_k + prior_scale p_k for each member k, as one batched computation.
+
+    One member with no scaler and no prior is stock DQN's network, with the same parameter names.
+
+    :param layer_norm: normalise before each activation, with no affine part
+    :param two_values: as one of two values, it starts at zero, and its first layer is an ``InputLinear``
+    :param copies: of each parameter, that training will hold in all. It refuses to outgrow the memory
+    """
+
+    action_space: spaces.Discrete
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Discrete,
+        make_extractor: Callable[[], BaseFeaturesExtractor],
+        net_arch: list[int],
+        activation_fn: type[nn.Module],
+        normalize_images: bool,
+        n_members: int,
+        layer_norm: bool = False,
+        two_values: bool = False,
+        copies: int = 1,
+    ) -> None:
+        extractor: Any = make_extractor()
+        BasePolicy.__init__(
+            self,
+            observation_space,
+            action_space,
+            features_extractor=extractor,
+            normalize_images=normalize_images,
+        )
+        self.net_arch, self.activation_fn, self.n_members = net_arch, activation_fn, n_members
+        self.features_dim = extractor.features_dim
+        sizes = list(pairwise([self.features_dim, *net_arch, int(action_space.n)]))
+        count = n_members * sum([*(p.numel() for p in extractor.parameters()), *(a * b for a, b in sizes)])
+        remedy = "use smaller observations, a narrower net_arch or fewer members"
+        check_memory(f"training a network of {count:,} parameters", 4 * count * copies, remedy)
+        # Members share no weights, so an extractor that has any is repeated for each.
+        is_stacked = n_members > 1 and any(True for _ in extractor.parameters())
+        if is_stacked:
+            extractor = StackedModule([extractor, *(make_extractor() for _ in range(n_members - 1))])
+        self.features_extractor = extractor
+        layers: list[nn.Module] = []
+        for n_in, n_out in sizes:
+            stacked = StackedLinear if layers or is_stacked else FanOutLinear
+            single = InputLinear if two_values and not layers else nn.Linear
+            if layers:
+                layers += [nn.LayerNorm(n_in, elementwise_affine=False)] * layer_norm + [activation_fn()]
+            layers.append(single(n_in, n_out) if n_members == 1 else stacked(n_members, n_in, n_out))
+        self.q_net = nn.Sequential(*layers)
+        self.layer_norm = layer_norm
+        if two_values:
+            self.scale_output(0)
+        self.scaler: Any = nn.Identity()
+        self.prior: EnsembleQNetwork | None = None
+        self.prior_scale = 0.0
+        self._as_built = self._describe()
+
+    def forward(self, obs: PyTorchObs) -> th.Tensor:
+        """The members' mean, shaped (batch, actions)."""
+        return self.member_values(preprocess_obs(obs, self.observation_space, self.normalize_images)).mean(1)
+
+    def member_values(self, inputs: Inputs) -> th.Tensor:
+        """Q of preprocessed observations, shaped (batch, members, actions)."""
+        values = self.q_net(self.features(inputs))
+        values = values.unsqueeze(1) if self.n_members == 1 else values.transpose(0, 1)
+        if self.prior is None:
+            return values
+        return values + self.prior_scale * self.prior.member_values(inputs)
+
+    def features(self, inputs: Inputs) -> th.Tensor:
+        """What the first linear layer takes."""
+        return self.features_extractor(self.scaler(inputs))
+
+    @th.no_grad()
+    def scale_output(self, factor: float) -> None:
+        """Multiply f by ``factor``."""
+        for parameter in self.q_net[-1].parameters():
+            parameter.mul_(factor)
+
+    @th.no_grad()
+    def scale_inputs(self, factor: float) -> None:
+        """Multiply the first linear layer's weight by ``factor``, unless it is frozen."""
+        weight = next(self.q_net.parameters())
+        if weight.requires_grad:
+            weight.mul_(factor)
+
+    def trained_parameters(self) -> list[nn.Parameter]:
+        """The parameters of f, without the prior's."""
+        return [*self.features_extractor.parameters(), *self.q_net.parameters()]
+
+    def is_as_built(self) -> bool:
+        """Whether no layer has been added, or replaced by one of another kind or size."""
+        return self._describe() == getattr(self, "_as_built", None)
+
+    def _describe(self) -> str:
+        return f"{self.features_extractor}{self.q_net}{[p.shape for p in self.q_net.parameters()]}"
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        raise NotImplementedError("save the policy or the model: a Q-network cannot be saved alone")

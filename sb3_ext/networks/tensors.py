@@ -1,0 +1,32 @@
+"""Small helpers for tensors and modules."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+
+CPU = th.device("cpu")
+# torch has no public way to ask whether a module, a parameter or an optimiser has hooks.
+_HOOKS = (
+    *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
+    *("_post_accumulate_grad_hooks", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"),
+)
+
+Inputs = th.Tensor | dict[str, th.Tensor]
+"""A batch as networks take it: float tensors, with categories one-hot and images in [0, 1]."""
+
+
+def has_hooks(part: Any) -> bool:
+    return any(getattr(part, name, None) for name in _HOOKS)
+
+
+def to_device(array: np.ndarray, device: th.device) -> th.Tensor:
+    tensor = th.from_numpy(array)
+    return tensor if device == CPU else tensor.to(device)
+
+
+def flatten_inputs(inputs: Inputs) -> th.Tensor:
+    """One row for each observation, a dictionary's parts side by side in the order of their names."""
+    if isinstance(inputs, dict):
+        return th.cat([inputs[name].flatten(1) for name in sorted(inputs)], dim=1)
+    return inputs.flatten(1)

@@ -1,0 +1,1 @@
+"""What an agent learns: the targets, and the learners that descend on them."""
