@@ -72,8 +72,11 @@ def plain_data(value: Any) -> Any:
 
 
 def argument_names(target: Callable[..., Any]) -> list[str]:
-    """The keyword arguments of ``target``, following a class's ``**kwargs`` up to its parents."""
-    return list(_parameters(target))
+    """The keyword arguments of ``target``, following a class's ``**kwargs`` up to its parents.
+
+    A class may list more, which its signature leaves out, in ``OTHER_ARGUMENTS``.
+    """
+    return list(dict.fromkeys([*_parameters(target), *getattr(target, "OTHER_ARGUMENTS", ())]))
 
 
 def argument_defaults(target: Callable[..., Any]) -> dict[str, Any]:

@@ -1,12 +1,12 @@
 """Keeping an episode's last observation from what would overwrite it."""
 
 import copy
-from typing import Any
 
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
-RAW_TERMINAL = "raw_terminal_observation"
+_ATOMS = frozenset([bool, int, float, str, type(None)])
+RAW_TERMINAL, TERMINAL_MASK = "raw_terminal_observation", "terminal_action_mask"
 
 
 def keep_last_observations(venv: VecEnv) -> None:
@@ -38,19 +38,24 @@ def keep_raw_last_observations(normaliser: VecNormalize, keep: bool) -> None:
 
 
 class CopyingVecEnv(DummyVecEnv):
+    """``DummyVecEnv``'s step, which also keeps a last state's mask, and copies only what can change."""
+
     def step_wait(self) -> VecEnvStepReturn:
-        envs = self.envs
-        self.envs = list(map(_Copying, envs))  # type: ignore[arg-type]
-        try:
-            return super().step_wait()
-        finally:
-            self.envs = envs
-
-
-class _Copying:
-    def __init__(self, env: Any) -> None:
-        self._step, self.reset = env.step, env.reset
-
-    def step(self, action: Any) -> Any:
-        result = observation, _, terminated, truncated, _ = self._step(action)
-        return (copy.deepcopy(observation), *result[1:]) if terminated or truncated else result
+        for index, env in enumerate(self.envs):
+            observation, self.buf_rews[index], terminated, truncated, info = env.step(self.actions[index])
+            info = {key: item if type(item) in _ATOMS else copy.deepcopy(item) for key, item in info.items()}
+            info["TimeLimit.truncated"] = truncated and not terminated
+            self.buf_dones[index], self.buf_infos[index] = terminated or truncated, info
+            if info["TimeLimit.truncated"] and env.has_wrapper_attr("action_masks"):
+                info[TERMINAL_MASK] = copy.deepcopy(env.get_wrapper_attr("action_masks")())
+            if terminated or truncated:
+                info["terminal_observation"] = copy.deepcopy(observation)
+                observation, self.reset_infos[index] = env.reset()
+            self._save_obs(index, observation)
+        observations = {key: part.copy() for key, part in self.buf_obs.items()}
+        return (
+            observations.get(None, observations),
+            self.buf_rews.copy(),
+            self.buf_dones.copy(),
+            list(self.buf_infos),
+        )

@@ -3,6 +3,8 @@
 import hashlib
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,8 +19,6 @@ from sb3_ext.networks.tensors import flatten_inputs, to_device
 WORD = np.dtype("<u4")
 # A short observation gains little from the sparse form, and the dense one decodes faster.
 MIN_SPARSE_WORDS = 256
-# What Python spends on a byte string and its entry in a dictionary.
-KEY_OVERHEAD = 120
 # A stack is held frame by frame if its frames are this large. Repeats are looked for among so many.
 MIN_FRAME_BYTES = 2048
 MAX_SHARED_FRAMES = 4096
@@ -95,17 +95,20 @@ class ObservationCodec:
 
         :param count: how many rows there must be. A batch of one may lack its first axis
         """
+        return list(map(self.shorten, self.dense_rows(observations, count)))
+
+    def dense_rows(self, observations: Any, count: int = -1) -> list[bytes]:
+        """The same rows before ``shorten``."""
         if not self.is_dict:
-            rows = np.asarray(observations, self._types[0]).reshape(count, self._sizes[0])
-            return [self._shorten(row.tobytes() + self._padding) for row in rows]
+            array = np.asarray(observations, self._types[0])
+            if count == 1 and array.size == self._sizes[0]:  # the same, sooner
+                return [array.tobytes() + self._padding]
+            return [row.tobytes() + self._padding for row in array.reshape(count, self._sizes[0])]
         parts = [
             np.asarray(observations[name], dtype).reshape(count, size)
             for name, dtype, size in zip(self._names, self._types, self._sizes, strict=True)
         ]
-        return [
-            self._shorten(b"".join(part.tobytes() for part in row) + self._padding)
-            for row in zip(*parts, strict=True)
-        ]
+        return [b"".join(part.tobytes() for part in row) + self._padding for row in zip(*parts, strict=True)]
 
     def decode(self, keys: Sequence[bytes]) -> Any:
         """The batch that ``keys`` stand for, in fresh arrays."""
@@ -119,7 +122,7 @@ class ObservationCodec:
         parts = {name: records[f"f{i}"].copy() for i, name in enumerate(self._names)}
         return parts.get(None, parts)
 
-    def _shorten(self, dense: bytes) -> bytes:
+    def shorten(self, dense: bytes) -> bytes:
         if self.dense_bytes < MIN_SPARSE_WORDS * WORD.itemsize:
             return dense
         words = np.frombuffer(dense, WORD)
@@ -153,79 +156,91 @@ class ObservationCodec:
         return words.tobytes()
 
 
+def id_of(key: bytes) -> int:
+    """64 bits that stand for an observation, and are the same in every process."""
+    return int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), signed=True)
+
+
+@dataclass
+class Reader:
+    """How keys become a network's inputs.
+
+    :param keys: by id, for the observations that replay holds
+    :param tables: the sparse rows that have been worked out (see ``RowMaker``)
+    """
+
+    codec: ObservationCodec
+    device: th.device
+    normaliser: VecNormalize | None = None
+    normalize_images: bool = True
+    keys: dict[int, bytes] = field(default_factory=dict)
+    tables: dict[int, Any] = field(default_factory=dict)
+
+    def of_keys(self, keys: list[bytes]) -> "ObservationBatch":
+        batch = ObservationBatch(self)
+        batch.keys = keys
+        return batch
+
+    def of_ids(self, ids: np.ndarray) -> "ObservationBatch":
+        batch = ObservationBatch(self)
+        batch.ids = ids
+        return batch
+
+    def example(self) -> "ObservationBatch":
+        """One observation of zeros."""
+        return self.of_keys([bytes(self.codec.dense_bytes)])
+
+
 class ObservationBatch:
-    """Observations held as keys, and decoded only if something needs their values."""
+    """Observations held as ids or keys, and decoded only if something needs their values."""
 
-    sparse: tuple[Any, Any] = None, None  # see RowTable
-    _inputs: Any = None
+    sparse: tuple[Any, Any] = None, None  # see RowMaker
 
-    def __init__(
-        self,
-        keys: list[bytes],
-        codec: ObservationCodec,
-        device: th.device,
-        normaliser: VecNormalize | None = None,
-        normalize_images: bool = True,
-    ) -> None:
-        self.keys, self.codec, self.device = keys, codec, device
-        self.normaliser, self.normalize_images = normaliser, normalize_images
+    def __init__(self, reader: Reader) -> None:
+        self.reader, self.device = reader, reader.device
 
     def __len__(self) -> int:
-        return len(self.keys)
+        return len(self.ids if "ids" in vars(self) else self.keys)
 
-    @property
-    def hashes(self) -> np.ndarray:
-        """Of the keys. They have 64 bits, so they can stand for the keys within one process."""
-        return np.array(list(map(hash, self.keys)), np.int64)
+    @cached_property
+    def keys(self) -> list[bytes]:
+        return list(map(self.reader.keys.__getitem__, self.ids.tolist()))
 
-    @property
-    def cacheable(self) -> bool:
-        """Whether a key always means the same input. Under ``VecNormalize`` it does not."""
-        return self.normaliser is None
+    @cached_property
+    def ids(self) -> np.ndarray:
+        return np.array(list(map(id_of, self.keys)), np.int64)
 
-    @property
+    @cached_property
     def inputs(self) -> Any:
         """What networks take: float tensors, with categories one-hot and images in [0, 1]."""
-        if self._inputs is None:
-            arrays = self._decoded()
-            convert: Any = obs_as_tensor if self.codec.is_dict else to_device
-            tensors = convert(arrays, self.device)
-            self._inputs = preprocess_obs(tensors, self.codec.space, self.normalize_images)
-        return self._inputs
+        codec = self.reader.codec
+        convert: Any = obs_as_tensor if codec.is_dict else to_device
+        return preprocess_obs(
+            convert(self._decoded(), self.device), codec.space, self.reader.normalize_images
+        )
 
     @property
     def rows(self) -> np.ndarray:
         """The same inputs in NumPy, each flattened to one row."""
-        if self.codec.is_numbers:
+        codec = self.reader.codec
+        if codec.is_numbers:
             return self._decoded().reshape(len(self.keys), -1).astype(np.float32, copy=False)
-        if isinstance(space := self.codec.space, spaces.Discrete):
-            return (self._decoded().reshape(-1, 1) == np.arange(space.n)).astype(np.float32)
+        if isinstance(codec.space, spaces.Discrete):
+            return (self._decoded().reshape(-1, 1) == np.arange(codec.space.n)).astype(np.float32)
         return flatten_inputs(self.inputs).cpu().numpy()
 
     def _decoded(self) -> Any:
-        arrays = self.codec.decode(self.keys)
-        return arrays if self.normaliser is None else self.normaliser.normalize_obs(arrays)
+        arrays, normaliser = self.reader.codec.decode(self.keys), self.reader.normaliser
+        return arrays if normaliser is None else normaliser.normalize_obs(arrays)
 
-    def with_keys(self, keys: list[bytes]) -> "ObservationBatch":
-        """Other observations from the same source."""
-        return ObservationBatch(keys, self.codec, self.device, self.normaliser, self.normalize_images)
-
-    def subset(self, rows: np.ndarray) -> "ObservationBatch":
-        """These rows, with what has been worked out for them."""
-        subset = self.with_keys(list(map(self.keys.__getitem__, rows.tolist())))
-        identity, sparse = self.sparse
-        if sparse is not None:
-            subset.sparse = identity, (sparse[0].take(rows, 0), *sparse[1:])
-        return subset
+    def subset(self, rows: Any) -> "ObservationBatch":
+        """These rows, given as indices or a slice."""
+        if "keys" not in vars(self):
+            return self.reader.of_ids(self.ids[rows])
+        return self.reader.of_keys([self.keys[row] for row in np.arange(len(self))[rows]])
 
     def unnormalised(self) -> "ObservationBatch":
         """The same observations, as they were before ``VecNormalize``."""
-        if self.normaliser is None:
+        if self.reader.normaliser is None:
             return self
-        return ObservationBatch(self.keys, self.codec, self.device, None, self.normalize_images)
-
-
-class HashedBatch(ObservationBatch):
-    """A batch whose hashes are known already."""
-
-    hashes: Any = None
+        return replace(self.reader, normaliser=None, tables={}).of_keys(self.keys)

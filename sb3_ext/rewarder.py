@@ -12,7 +12,7 @@ from gym_hardexplore.checks import check_integer, check_positive, without_numpy
 from sb3_ext.bonuses.base import Bonus
 from sb3_ext.bonuses.driver import BonusDriver, NewSteps, bonus_class, full_arguments
 from sb3_ext.last_observations import keep_last_observations
-from sb3_ext.observations import ObservationBatch, ObservationCodec
+from sb3_ext.observations import ObservationCodec, Reader
 
 LEARNING_STARTS = 256
 MAX_BONUS = 10.0
@@ -46,10 +46,10 @@ class Rewarder(nn.Module):
             raise ValueError(
                 'with no Q-network or replay, approximate RND needs features="frozen", n_replayed=0'
             )
-        self._codec, self._device = ObservationCodec(observation_space), device
+        self._codec = ObservationCodec(observation_space)
+        self._reader = Reader(self._codec, device)
         self._action_type = action_space.dtype
-        example = self._batch([bytes(self._codec.dense_bytes)])
-        self._driver = BonusDriver(kind, arguments, observation_space, action_space, example)
+        self._driver = BonusDriver(kind, arguments, observation_space, action_space, self._reader.example())
         self.bonus = self._driver.bonus
         self.warmed_up = False
         self._warm_up: list[NewSteps] = []
@@ -78,13 +78,19 @@ class Rewarder(nn.Module):
             for key, done, info in zip(self._keys, dones, infos, strict=True)
         ]
         taken = np.array(actions, self._action_type)
-        steps = NewSteps(self._batch(before), taken, self._batch(after), np.array(dones, bool), len(dones))
+        steps = NewSteps(
+            self._reader.of_keys(before),
+            taken,
+            self._reader.of_keys(after),
+            np.array(dones, bool),
+            len(dones),
+        )
         if not self.warmed_up:
             if len(self._warm_up) * len(dones) < self.learning_starts:
                 self._warm_up.append(steps)
                 return np.zeros(len(dones), np.float32)
             keys = [key for each in (*self._warm_up, steps) for key in each.observations.keys]
-            self._driver.warm_up(self._batch(keys), self._warm_up)
+            self._driver.warm_up(self._reader.of_keys(keys), self._warm_up)
             self._warm_up, self.warmed_up = [], True
         return np.minimum(self._driver.reward(steps), self.max_bonus)
 
@@ -98,16 +104,13 @@ class Rewarder(nn.Module):
 
     def values(self, observations: Any) -> np.ndarray:
         """b for a batch of observations, before the cap."""
-        return self._driver.values(self._batch(self._codec.encode(observations)))
+        return self._driver.values(self._reader.of_keys(self._codec.encode(observations)))
 
     def get_extra_state(self) -> bool:
         return self.warmed_up
 
     def set_extra_state(self, state: bool) -> None:
         self.warmed_up = state
-
-    def _batch(self, keys: list[bytes]) -> ObservationBatch:
-        return ObservationBatch(keys, self._codec, self._device)
 
     def _last_key(self, info: dict[str, Any]) -> bytes:
         """A VecEnv resets at once, so the observation that it returns is the next episode's first."""

@@ -61,5 +61,5 @@ def test_an_ensembles_coefficients_reach_its_parts_from_the_command_line(tmp_pat
     train_from_the_command_line(tmp_path, "bsp", *(f"--agent-arg={k}={v}" for k, v in values.items()))
     model = BootstrappedDQN.load(tmp_path / "model")
     buffer = model.replay_buffer
-    used = model.q_net.prior_scale, model._anchors()[1], buffer.mask_prob, buffer.reward_noise
+    used = model.q_net.prior_scale, model.config.prior_l2, buffer.mask_prob, buffer.reward_noise
     assert used == tuple(values.values())

@@ -1,53 +1,65 @@
-"""What a deep agent is made of: its parts, and how they are saved."""
+"""What Stable-Baselines3 sees of every DQN agent. It hands each of SB3's calls to the loop."""
 
 import copy
 import io
 import math
-import pickle
-import warnings
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
+from stable_baselines3 import DQN
+from stable_baselines3.common.base_class import maybe_make_env
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.save_util import load_from_pkl, load_from_zip_file
-from stable_baselines3.common.type_aliases import MaybeCallback
+from stable_baselines3.common.save_util import load_from_zip_file
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, Schedule
+from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import VecEnv
 from threadpoolctl import ThreadpoolController
 
-from gym_hardexplore.checks import argument_names, check_number, plain_data
+from gym_hardexplore.checks import check_choice, check_number, plain_data, without_numpy
+from sb3_ext.acting.masks import Masks
+from sb3_ext.acting.predicting import State, inspect, predict
+from sb3_ext.agents import building, files, validation
+from sb3_ext.agents.config import SETTINGS, names_read_by
+from sb3_ext.agents.fused import FusedLoop
+from sb3_ext.agents.loop import Loop
 from sb3_ext.agents.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_ext.agents.registry import merged
-from sb3_ext.agents.settings import STOCK_POLICIES, DQNSettings
-from sb3_ext.agents.validation import check_settings
-from sb3_ext.buffers import TransitionBuffer
-from sb3_ext.networks.extractors import extractor_defaults
-from sb3_ext.networks.input_ranges import InputRanges
-from sb3_ext.networks.tensors import CPU
-from sb3_ext.observations import ObservationCodec
-from sb3_ext.storage.migrations import MODEL_FORMAT, upgrade_parameters, upgrade_policy, upgrade_settings
-from sb3_ext.values.learners import Learner, make_learner
+from sb3_ext.agents.transitions import store_step
+from sb3_ext.compiled.hashing import Random
+from sb3_ext.last_observations import keep_last_observations, keep_raw_last_observations
+from sb3_ext.observations import Reader, check_observation_space, stored_size
+from sb3_ext.replay.buffer import TransitionBuffer
+from sb3_ext.replay.experience import Experience
+from sb3_ext.storage.migrations import MODEL_FORMAT, upgrade_parameters, upgrade_settings
 
-DEFAULT_BUFFER_SIZE = 200_000
-DEFAULT_IMAGE_BUFFER_BYTES = 2 * 10**9
-READING_SETTINGS = ("n_steps", "gamma", "recent_fraction", "recent_steps", "distinct_fraction")
+# Updates between two looks for what a callback may have changed, such as a new layer or hook.
+LOOK_INTERVAL = 500
+EPSILONS = ("exploration_initial_eps", "exploration_final_eps", "exploration_fraction")
 
 
-class BaseDQN(DQNSettings):
-    """What every deep agent shares. ``DQNSettings`` describes its arguments.
+class BaseDQN(DQN):
+    """What every DQN agent shares. ``Config`` describes its settings; one that is None has its default.
 
     Settings may be changed, layers frozen and the model copied, as on stock DQN. Beyond that:
 
-    - After a change to epsilon's settings or ``exploration_schedule``, on the model or in ``load``, its
-      schedule starts again at the next ``learn``.
-    - A new layer, optimiser or hook is used from the next ``learn``, or within 500 updates if a callback
-      put it there. Hooks and other kinds of layer switch to autograd, which is slower, and alone leaves a
-      ``.grad``. Q_novel has its own ``policy.novelty_optimizer``.
+    - After a change to epsilon's settings or ``exploration_schedule``, its schedule starts again.
+    - A new layer, optimiser or hook is used from the next ``learn`` or ``train``, or within 500 updates if a
+      callback put it there. Hooks and other kinds of layer switch to autograd, which is slower, and alone
+      leaves a ``.grad``. Q_novel has its own ``policy.novelty_optimizer``.
     - Training does not call ``predict``, ``q_net.forward`` or the buffer's ``sample``, so ``learn`` warns
       if they are overridden.
-    - The buffer's ``observations`` are a read-only copy, so use ``add``. Its ``rewards`` may be rewritten.
+    - The buffer's observations and actions are read-only copies, so use ``add``. Its ``rewards`` may be
+      rewritten.
+
+    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"`` or ``"MultiInputPolicy"``
+    :param env: an environment, a ``VecEnv`` or an id
+    :param device: ``"auto"`` is the CPU for a network that the compiled learner takes, or else any GPU
+    :param settings: any other of ``Config``'s that this agent's parts read
     """
 
     policy_aliases: ClassVar[dict[str, Any]] = {
@@ -55,24 +67,274 @@ class BaseDQN(DQNSettings):
         "CnnPolicy": CnnPolicy,
         "MultiInputPolicy": MultiInputPolicy,
     }
-    FAMILY: ClassVar[str] = "DQNCore"
-    REVISION: ClassVar[int] = 1  # raised when the same settings learn differently, to outdate finished runs
+    FAMILY: ClassVar[str] = "BaseDQN"
+    REVISION: ClassVar[int] = 2  # raised when the same settings learn differently, to outdate finished runs
+    OTHER_ARGUMENTS: ClassVar[list[str]] = names_read_by([])  # what ``settings`` may hold
+    STRUCTURE: ClassVar[tuple[str, ...]] = ()  # the recipe's own arguments, which decide its parts
     policy: MlpPolicy
     q_net: Any
     q_net_target: Any
     replay_buffer: TransitionBuffer
-    action_space: spaces.Discrete
-    input_ranges: InputRanges
+    action_space: Any
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def __init__(
+        self,
+        policy: Any,
+        env: GymEnv | str | None,
+        *,
+        learning_rate: float | Schedule | None = None,
+        buffer_size: int | None = None,
+        learning_starts: int | None = None,
+        batch_size: int | None = None,
+        tau: float | None = None,
+        gamma: float | None = None,
+        train_freq: int | tuple[int, str] | None = None,
+        gradient_steps: int | None = None,
+        replay_buffer_class: type[TransitionBuffer] | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        n_steps: int | None = None,
+        target_update_interval: int | None = None,
+        exploration_fraction: float | None = None,
+        exploration_initial_eps: float | None = None,
+        exploration_final_eps: float | None = None,
+        max_grad_norm: float | None = None,
+        input_scale: float | None = building.Config.input_scale,
+        action_levels: int | None = None,
+        denoise: bool | None = None,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        **settings: Any,
+    ) -> None:
+        given = {name: value for name, value in locals().items() if name in SETTINGS} | settings
+        given = {name: value for name, value in given.items() if value is not None or name == "input_scale"}
+        self._check_names(given)
+        if env is not None:
+            env = maybe_make_env(env, verbose)
+            check_observation_space(env.observation_space)
+            validation.check_action_space(env.action_space)
+        if isinstance(policy, str):
+            check_choice("policy", policy, self.policy_aliases)
+        # DQN's own constructor would refuse all but Discrete actions.
+        OffPolicyAlgorithm.__init__(
+            self,
+            building.STOCK_POLICIES.get(policy, policy),
+            env,  # type: ignore[arg-type]
+            learning_rate=0.0,
+            replay_buffer_class=replay_buffer_class or TransitionBuffer,
+            replay_buffer_kwargs=without_numpy(replay_buffer_kwargs),
+            optimize_memory_usage=without_numpy(optimize_memory_usage),
+            policy_kwargs=without_numpy(policy_kwargs),
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            verbose=verbose,
+            device=device,
+            support_multi_env=True,
+            sde_support=False,
+        )
+        for name in SETTINGS:
+            vars(self).pop(name, None)
+        vars(self).update(without_numpy(given))
         self.format_version, self.family = MODEL_FORMAT, self.FAMILY
-        # Saved, so that a file outlives a change of defaults.
-        self.policy_defaults = self._policy_defaults() | self._extractor_defaults()
         self.steps_seen = 0  # unlike num_timesteps, no call to learn() resets it
-        self.warmed_up = False
-        if self._is_new:
+        self.first_budget = self.schedule_start = self._n_calls = 0
+        self.warmed_up = self._is_learning = False
+        self._picks_device, self._random = device == "auto", Random()
+        if _init_setup_model:
             self._setup_model()
+
+    # What a recipe chooses
+
+    def _readers(self) -> list[str]:
+        """The kinds of setting that this agent's parts read."""
+        raise NotImplementedError
+
+    def _defaults(self) -> dict[str, Any]:
+        """Those that differ from ``Config``'s. They may depend on the spaces, and on nothing else."""
+        raise NotImplementedError
+
+    def _policy_defaults(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _networks(self) -> dict[str, Any]:
+        """The policy's arguments that say which networks it holds."""
+        return {}
+
+    def _assemble(self, loop: Loop) -> dict[str, Any]:
+        """Give ``loop`` its parts. Returns those of them that a file keeps, by name."""
+        raise NotImplementedError
+
+    # Settings
+
+    def settings(self) -> dict[str, Any]:
+        """Every constructor argument that shapes learning, resolved, in a form that JSON can hold."""
+        names = *names_read_by(self._readers()), *self.STRUCTURE
+        plain = "replay_buffer_class", "replay_buffer_kwargs", "optimize_memory_usage"
+        settings = {name: getattr(self, name) for name in (*names, *plain)}
+        frequency: Any = self.train_freq
+        settings["policy"] = self.policy_class.__name__
+        settings["train_freq"] = [frequency.frequency, frequency.unit.value]
+        settings["policy_kwargs"] = {
+            "net_arch": self.policy.net_arch,
+            **merged(self.policy_defaults, self.policy_kwargs),
+        }
+        return plain_data(settings)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _WATCHED and "loop" in vars(self):
+            self._change(name, value)
+        else:
+            object.__setattr__(self, name, value)
+
+    def _change(self, name: str, value: Any) -> None:
+        if name in SETTINGS:
+            self._check_names([name])
+            if SETTINGS[name]["fixed"] and value != getattr(self, name):
+                raise ValueError(f"{name} cannot change once the model is built; give it to the constructor")
+            setattr(self.config, name, value)
+            value = getattr(self.config, name)
+        elif name == "replay_buffer":
+            files.check_buffer(value, self.replay_buffer)
+            self.loop.experience.buffer = value
+        vars(self)[name] = value
+        if name in EPSILONS:
+            vars(self)["exploration_schedule"] = LinearSchedule(*(getattr(self, name) for name in EPSILONS))
+        if name in (*EPSILONS, "exploration_schedule"):
+            self._restart_epsilon()
+        if self._is_learning:
+            self._refresh() if name == "replay_buffer" else self._tune()
+
+    def _check_names(self, given: Any) -> None:
+        for name in given:
+            check_choice(f"{type(self).__name__} argument", name, self.OTHER_ARGUMENTS)
+            if name not in names_read_by(self._readers()):
+                modes = ", ".join(f"{mode}={value!r}" for mode, value in self._modes().items())
+                raise ValueError(f"{name} has no effect with {modes}")
+
+    def _modes(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.STRUCTURE}
+
+    def _restart_epsilon(self) -> None:
+        """A schedule spans the budget of its first ``learn``, so carrying on never raises epsilon."""
+        self.schedule_start = self.steps_seen
+        self.first_budget = self._total_timesteps - self.num_timesteps if self._is_learning else 0
+        is_level = getattr(self.exploration_schedule, "end_fraction", None) == 0
+        self.exploration_rate = self.exploration_schedule(0.0 if is_level else 1.0)
+
+    # Building, saving and loading
+
+    def _setup_model(self) -> None:
+        vars(self).pop("loop", None)
+        building.check_classes(self)
+        upgrade_settings(vars(self))
+        if "policy_defaults" not in vars(self):  # saved, so that a file outlives a change of defaults
+            self.policy_defaults = building.policy_defaults(self, self._policy_defaults())
+        self._given = set(vars(self)) & set(SETTINGS)
+        self.config = config = building.make_config(self, names_read_by(self._readers()), self._defaults())
+        building.build_policy_and_buffer(self, config, self._networks(), self._picks_device)
+        self._create_aliases()
+        if self.steps_seen and self.env is not None and self.seed is not None:
+            self.env.seed((self.seed + self.steps_seen) % 2**31)  # or it would replay its first episodes
+        saved, schedule = (
+            vars(self).get("exploration_schedule"),
+            LinearSchedule(*(getattr(self, n) for n in EPSILONS)),
+        )
+        self.exploration_schedule = saved if saved and not isinstance(saved, LinearSchedule) else schedule
+        if not self.steps_seen or vars(saved) != vars(self.exploration_schedule):
+            self._restart_epsilon()
+        buffer = self.replay_buffer
+        reader = Reader(buffer.codec, self.device, self._vec_normalize_env, self.policy.normalize_images)
+        loop = FusedLoop(Experience(buffer, reader, self._random, config), config.n_members)
+        shared = {"input_ranges": loop.input_ranges, "discovery": loop.discovery, "noise": loop.experience}
+        self._kept = shared | {"masks": Masks(buffer.layout)} | self._assemble(loop)
+        vars(self).update(self._kept, loop=loop)
+
+    def set_random_seed(self, seed: int | None = None) -> None:
+        super().set_random_seed(seed)
+        # The step count keeps a loaded model from repeating the draws of its first steps.
+        self._random.seed([np.random.randint(2**31) if seed is None else seed, self.steps_seen])
+
+    @classmethod
+    def load(cls, path: str | Path | io.BufferedIOBase, *args: Any, **kwargs: Any) -> Self:
+        if fixed := kwargs.keys() & {*cls.STRUCTURE, "bonus"}:
+            raise ValueError(f"load() cannot change {min(fixed)}: the agent's parts depend on it")
+        with files.explaining_errors(path):
+            model = super().load(path, *args, **kwargs)
+        model._check_names(kwargs.keys() & SETTINGS.keys())
+        return model
+
+    def load_replay_buffer(
+        self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True
+    ) -> None:
+        self.replay_buffer = files.read_buffer(path, self.verbose)
+        self.replay_buffer.device = self.device
+
+    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
+        if isinstance(load_path_or_dict, dict):
+            # An optimiser keeps the tensors that it is given, and would go on to change another model's.
+            data, parameters = vars(self), copy.deepcopy(load_path_or_dict)
+        else:
+            data, parameters, _ = load_from_zip_file(load_path_or_dict, device=device)  # type: ignore[assignment]
+        upgrade_parameters(parameters, data, self)
+        super().set_parameters(parameters, exact_match, device)
+        # Trained weights need no random warm-up, which would also restart the bonus.
+        self.warmed_up = self.warmed_up or bool(self.policy.optimizer.state)
+        if self._is_learning:
+            self._refresh()
+
+    def _excluded_save_params(self) -> list[str]:
+        own = "loop", "config", "_kept", "_given", "_random", "_picks_device", "_is_learning", "_next_look"
+        return [*super()._excluded_save_params(), *own]
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        modules, tensors = super()._get_torch_save_params()
+        return [*modules, *["policy.novelty_optimizer"] * self.policy.novelty, *self._kept], tensors
+
+    # Asking a model
+
+    def predict(
+        self,
+        observation: Any,
+        state: State | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[np.ndarray, State]:
+        """SB3's ``predict``. Pass the ``state`` that it returns back to it, as ``evaluate_policy`` does.
+
+        In a partly observed task in which no loop pays, the state then keeps it from repeating an action on
+        the same observation for ever. In any other task the state is empty.
+
+        :param action_masks: True where an action is legal. Left out, they are those seen in training
+        """
+        epsilon = 0.0 if deterministic else self.exploration_rate
+        return predict(
+            self.loop.main, self._kept["masks"], observation, state, episode_start, epsilon, action_masks
+        )
+
+    def q_values(self, observation: Any) -> np.ndarray:
+        """Each action's discounted return in the task's own units, as far as it has been learnt.
+
+        It takes one observation or a batch, as ``predict`` does, and gives (..., actions). An ensemble's is
+        the members' mean. With ``two_values=False`` it holds any bonus too.
+        """
+        return self._member_returns(observation).mean(axis=-2)
+
+    def _member_returns(self, observation: Any) -> np.ndarray:
+        return self.loop.main.as_returns(self._inspect(self.policy.greedy_net.member_values, observation))
+
+    def _inspect(
+        self, function: Callable[[Any], th.Tensor], observation: Any, denoise: bool = False
+    ) -> np.ndarray:
+        denoiser = self.loop.experience.denoiser if denoise and self._vec_normalize_env is None else None
+        return inspect(self.policy, function, observation, denoiser)
+
+    # Learning
 
     def learn(
         self,
@@ -87,172 +349,144 @@ class BaseDQN(DQNSettings):
         name = tb_log_name or type(self).__name__
         # The kernels call BLAS, which torch.set_num_threads would not otherwise reach.
         with _blas().limit(limits=th.get_num_threads()):
-            super().learn(steps, callback, log_interval, name, reset_num_timesteps, progress_bar)
-            self._stop_learning()
+            try:
+                super().learn(steps, callback, log_interval, name, reset_num_timesteps, progress_bar)
+            finally:
+                self._is_learning = False
+            for part in self.loop.parts:
+                part.stop()
+        validation.check_has_learnt(self)
         return self
 
-    def settings(self) -> dict[str, Any]:
-        """Every constructor argument that shapes learning, resolved, in a form that JSON can hold."""
-        skipped = ("env", "device", "verbose", "tensorboard_log", "stats_window_size", "_init_setup_model")
-        settings = {name: getattr(self, name) for name in argument_names(type(self)) if name not in skipped}
-        frequency: Any = self.train_freq
-        settings["policy"] = self.policy_class.__name__
-        settings["train_freq"] = [frequency.frequency, frequency.unit.value]
-        settings["policy_kwargs"] = {"net_arch": self.policy.net_arch, **self._full_policy_kwargs()}
-        return plain_data(settings | self._saved_settings())
+    def _setup_learn(
+        self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any
+    ) -> tuple[int, BaseCallback]:
+        venv: Any = self.get_env()
+        validation.check_normaliser(self._vec_normalize_env, venv)
+        validation.check_changes(self)
+        resets_envs = reset_num_timesteps or self._last_obs is None
+        self.first_budget = self.first_budget or total_timesteps
+        self._convert_train_freq()
+        setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args)
+        keep_last_observations(venv)
+        if self._vec_normalize_env is not None:
+            keep_raw_last_observations(self._vec_normalize_env, True)
+        validation.check_finite("observation", self._last_obs, self.num_timesteps)
+        buffer = self.replay_buffer
+        buffer.check_fits(max(map(stored_size, buffer.codec.encode(self._original_obs()))))
+        self._refresh()
+        self._kept["masks"].begin(venv, self.loop.actor.legal, resets_envs)
+        if resets_envs and self.warmed_up:
+            self.loop.begin_episodes(np.arange(self.n_envs))
+        self._is_learning = True
+        return setup
 
-    @classmethod
-    def load(cls, path: str | Path | io.BufferedIOBase, *args: Any, **kwargs: Any) -> Self:
-        try:
-            return super().load(path, *args, **kwargs)
-        except AssertionError as error:
-            # A zip file that lost its end opens as one of the archives inside it.
-            if "found in the saved file" not in str(error):
-                raise
-            raise ValueError(f"{path} holds no model: the zip file is damaged or cut short") from error
-        except KeyError as error:
-            if error.args != ("policy_class",):
-                raise
-            raise ValueError(f"{path} holds no deep agent; is it a classic one, or a wrapper?") from error
+    def _refresh(self) -> None:
+        """Read the structure again: the networks, the optimisers and the buffer."""
+        self._next_look = self._n_updates + LOOK_INTERVAL
+        self.loop.experience.reader.normaliser = self._vec_normalize_env
+        self.loop.refresh()
+        self._tune()
 
-    def load_replay_buffer(
-        self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True
+    def _tune(self) -> None:
+        if self.warmed_up:
+            self.loop.experience.catch_up()
+            self.loop.tune()
+
+    def _original_obs(self) -> Any:
+        return self._last_obs if self._vec_normalize_env is None else self._last_original_obs
+
+    def _sample_action(
+        self, learning_starts: int, action_noise: Any = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        if not self.warmed_up and self.steps_seen >= max(learning_starts, 1):
+            self._end_warm_up()
+        loop, observations = self.loop, self._original_obs()
+        outputs = (
+            loop.act(observations, self.exploration_rate)
+            if self.warmed_up
+            else loop.act_randomly(observations)
+        )
+        actions = self.replay_buffer.layout.actions(outputs)
+        return actions, actions
+
+    def _end_warm_up(self) -> None:
+        if (
+            self.replay_buffer.size()
+        ):  # it has nothing if it was loaded during its warm-up, without the buffer
+            self.loop.refresh()
+            self.loop.start(fits_scaler=self.config.input_scale is not None)
+            self.warmed_up = True
+
+    def _store_transition(
+        self,
+        replay_buffer: Any,
+        buffer_action: np.ndarray,
+        new_obs: Any,
+        reward: np.ndarray,
+        dones: np.ndarray,
+        infos: list[dict[str, Any]],
     ) -> None:
-        try:
-            buffer = load_from_pkl(path, self.verbose)
-        except (pickle.UnpicklingError, EOFError) as error:
-            raise ValueError(f"{path} is damaged or cut short: {error}") from error
-        if not isinstance(buffer, TransitionBuffer):
-            raise ValueError(f"{path} holds a {type(buffer).__name__}, not a buffer of one of these agents")
-        for name in ("observation_space", "action_space", "n_envs", "n_members"):
-            if (saved := getattr(buffer, name)) != (own := getattr(self.replay_buffer, name)):
-                raise ValueError(f"the saved replay buffer has {name} {saved}, and this model has {own}")
-        for name in ("mask_prob", "reward_noise"):
-            if (saved := getattr(buffer, name)) != (own := getattr(self.replay_buffer, name)):
-                raise ValueError(f"the saved replay buffer was drawn with {name} {saved}, not {own}")
-        # How a buffer is read is up to the model that reads it.
-        for name in (*READING_SETTINGS, "device", "rng"):
-            setattr(buffer, name, getattr(self.replay_buffer, name))
-        self.replay_buffer = buffer
+        store_step(self, buffer_action, new_obs, reward, dones, infos)
+        self._kept["masks"].follow(self.env, self.replay_buffer, self.loop.actor.legal, dones, infos)
+        self.steps_seen += self.n_envs
+        if self.warmed_up:
+            self.loop.observe()
 
-    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
-        if isinstance(load_path_or_dict, dict):
-            # An optimiser keeps the tensors that it is given, and would go on to change another model's.
-            data, parameters = None, copy.deepcopy(load_path_or_dict)
-        else:
-            data, parameters, _ = load_from_zip_file(load_path_or_dict, device=device)
-        upgrade_parameters(
-            parameters, {name: new.state_dict() for name, new in self._fresh_trackers().items()}
-        )
-        upgrade_policy(parameters.get("policy", {}), self.policy)
-        self._take_own_parameters(parameters, data)
-        super().set_parameters(parameters, exact_match, device)
-        # Trained weights need no random warm-up, which would also restart the bonus.
-        self.warmed_up = self.warmed_up or bool(self.policy.optimizer.state)
+    def collect_rollouts(
+        self, env: VecEnv, callback: BaseCallback, *args: Any, **kwargs: Any
+    ) -> RolloutReturn:
+        rollout = super().collect_rollouts(env, callback, *args, **kwargs)
+        if not rollout.continue_training:
+            # Stable-Baselines3 drops the step on which a callback stopped it: often the rewarded one.
+            step = callback.locals
+            dones, infos = step["dones"], step["infos"]
+            self._update_info_buffer(infos, dones)
+            self._store_transition(
+                None, step["buffer_actions"], step["new_obs"], step["rewards"], dones, infos
+            )
+            self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+            self._on_step()
+            self._episode_num += int(dones.sum())
+        return rollout
 
-    def set_random_seed(self, seed: int | None = None) -> None:
-        super().set_random_seed(seed)
-        # The step count keeps a loaded model from repeating the draws of its first steps.
-        self._rng = np.random.default_rng(
-            [np.random.randint(2**31) if seed is None else seed, self.steps_seen]
-        )
-        if self.replay_buffer is not None:
-            self.replay_buffer.rng = self._rng
+    def _on_step(self) -> None:
+        self._n_calls += 1
+        if self._n_calls % max(self.target_update_interval // self.n_envs, 1) == 0:
+            self.loop.main.learner.update_target(self.tau)
+        done = (self.steps_seen - self.schedule_start) / max(self.first_budget, 1)
+        self.exploration_rate = self.exploration_schedule(1 - done)
+        self.logger.record("rollout/exploration_rate", self.exploration_rate)
 
-    def _setup_model(self) -> None:
-        self._check_saved_family()
-        upgrade_settings(vars(self))
-        if self.buffer_size is None:
-            self.buffer_size = _default_buffer_size(self.observation_space)
-        if self.gradient_steps is None:
-            self.gradient_steps = self.n_envs
-        self._check_settings()
-        # The user's own dictionaries are what gets saved, and compared on loading.
-        given = self.policy_kwargs, self.replay_buffer_kwargs
-        self.policy_kwargs = self._policy_settings() | self._full_policy_kwargs()
-        self.replay_buffer_kwargs = self._buffer_settings() | self.replay_buffer_kwargs
-        # DQN's own set-up would warn that parallel envs outnumber the short target interval.
-        device, self.device = self.device, CPU if self._picks_device else self.device
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "`n_steps=.*is ignored")  # this buffer was given n_steps
-            OffPolicyAlgorithm._setup_model(self)
-        self.policy_kwargs, self.replay_buffer_kwargs = given
-        if not self.policy.is_plain_mlp:  # what can be compiled is quicker on the CPU than on any GPU
-            self.device = self.replay_buffer.device = device
-            self.policy.to(device)
-        self._create_aliases()
-        self.replay_buffer.rng = self._rng
-        vars(self).update(self._fresh_trackers())
-        self._make_learners()
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        if not self.replay_buffer.size():
+            raise ValueError("cannot sample from an empty replay buffer")
+        was_emptied = self.replay_buffer.ring is not self.loop.experience.ring
+        if not self._is_learning or was_emptied or self._n_updates >= self._next_look:
+            self._refresh()
+        if not self.warmed_up:
+            self._end_warm_up()
+        self.policy.set_training_mode(True)
+        values, record = self.loop.values, self.logger.record
+        self._update_learning_rate([value.learner.optimizer for value in values])
+        totals = [0.0] * len(values)
+        for _ in range(gradient_steps):
+            self._n_updates += 1
+            totals = list(map(float.__add__, totals, self.loop.update(batch_size, self._n_updates)))
+        validation.check_loss(sum(totals), self.num_timesteps)
+        record("train/n_updates", self._n_updates, exclude="tensorboard")
+        for value, total in zip(values, totals, strict=True):
+            record(value.LOSS, total / max(gradient_steps, 1))
 
-    def _make_learners(self) -> None:
-        """Each update's learner, made afresh if a user has changed a network or an optimiser."""
-        policy, present = self.policy, getattr(self, "learner", None)
-        self.learner: Learner = make_learner(policy, self.q_net, self.q_net_target, policy.optimizer, present)
-        if self.learner is not present:
-            policy.restart_smoothing()
+    def dump_logs(self) -> None:
+        for part in self.loop.parts if self.warmed_up and self.replay_buffer.size() else ():
+            part.log(self.logger.record)
+        super().dump_logs()
 
-    def _extractor_defaults(self) -> dict[str, Any]:
-        policy: Any = self.policy_class
-        if not self._is_new or self.env is None or not hasattr(policy, "default_extractor"):
-            return {}
-        space, given = self.observation_space, self.policy_kwargs
-        kind = given.get("features_extractor_class", policy.default_extractor(space))
-        defaults = extractor_defaults(kind, space, given)
-        return {"features_extractor_kwargs": defaults} if defaults else {}
 
-    def _stop_learning(self) -> None:
-        """A call to ``learn`` is about to return."""
-
-    def _take_own_parameters(self, parameters: dict[str, Any], data: dict[str, Any] | None) -> None:
-        """Remove and apply what ``get_parameters`` adds to SB3's. ``data`` is their file's, if any."""
-
-    def _policy_defaults(self) -> dict[str, Any]:
-        """The ``policy_kwargs`` in which an agent differs from SB3, unless the user gives others."""
-        return {}
-
-    def _full_policy_kwargs(self) -> dict[str, Any]:
-        return merged(self.policy_defaults, self.policy_kwargs)
-
-    def _policy_settings(self) -> dict[str, Any]:
-        return {"input_scale": self.input_scale}
-
-    def _buffer_settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in READING_SETTINGS}
-
-    def _saved_settings(self) -> dict[str, Any]:
-        """Arguments whose attribute holds something other than what was given."""
-        return {}
-
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "learner", "_rng", "_picks_device", "_is_new"]
-
-    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        modules, tensors = super()._get_torch_save_params()
-        return [*modules, *self._fresh_trackers()], tensors
-
-    def _fresh_trackers(self) -> dict[str, th.nn.Module]:
-        """Attributes that follow the steps taken, as they are before the first."""
-        return {"input_ranges": InputRanges()}
-
-    def _check_saved_family(self) -> None:
-        if self.policy_class in STOCK_POLICIES:
-            raise ValueError("this file holds a stock DQN; load it with stable_baselines3.DQN.load")
-        if self.family != self.FAMILY:
-            raise ValueError(f"this file holds a {self.family}; load it with {self.family}.load")
-
-    def _check_settings(self) -> None:
-        ensemble = {"n_members", "prior_scale", "mask_prob", "reward_noise"}
-        check_settings(self, {"input_scale", "two_values", "novelty", *ensemble, *self._buffer_settings()})
+_WATCHED = frozenset([*SETTINGS, "exploration_schedule", "replay_buffer"])
 
 
 @cache
 def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
-
-
-def _default_buffer_size(space: spaces.Space) -> int:
-    parts = space.values() if isinstance(space, spaces.Dict) else [space]
-    if any(len(part.shape or ()) >= 3 for part in parts):
-        return min(DEFAULT_BUFFER_SIZE, DEFAULT_IMAGE_BUFFER_BYTES // ObservationCodec(space).dense_bytes)
-    return DEFAULT_BUFFER_SIZE

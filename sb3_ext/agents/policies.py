@@ -11,6 +11,7 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from torch import nn
 
 from gym_hardexplore.checks import check_flag, check_integer
+from sb3_ext.networks.actions import ActionLayout
 from sb3_ext.networks.extractors import DictExtractor, SmallImageExtractor, StridedExtractor, suits_nature_cnn
 from sb3_ext.networks.layers import LeakyReLU
 from sb3_ext.networks.q import EnsembleQNetwork
@@ -22,6 +23,7 @@ STRIDED_HEAD = 256
 class MlpPolicy(DQNPolicy):
     """``DQNPolicy`` over an ``EnsembleQNetwork``. The agent sets all that it adds but the last two.
 
+    :param action_levels: see ``ActionLayout``
     :param n_members: size of the ensemble
     :param prior_scale: weight of the frozen random prior networks; 0 for none
     :param input_scale: see ``InputScaler``; None leaves inputs as they are
@@ -33,13 +35,13 @@ class MlpPolicy(DQNPolicy):
 
     q_net: EnsembleQNetwork
     q_net_target: EnsembleQNetwork
-    two_values = novelty = layer_norm = smoothed = False  # for a policy that was pickled whole without them
 
     def __init__(
         self,
         observation_space: spaces.Space,
-        action_space: spaces.Discrete,
+        action_space: Any,
         lr_schedule: Schedule,
+        action_levels: int = 3,
         n_members: int = 1,
         prior_scale: float = 0.0,
         input_scale: float | None = None,
@@ -49,6 +51,7 @@ class MlpPolicy(DQNPolicy):
         smoothed: bool = False,
         **kwargs: Any,
     ) -> None:
+        self.action_levels, self.layout = action_levels, ActionLayout(action_space, action_levels)
         self.n_members, self.prior_scale, self.input_scale = n_members, prior_scale, input_scale
         self.two_values, self.novelty, self.smoothed = two_values, novelty, check_flag("smoothed", smoothed)
         self.layer_norm = two_values if layer_norm is None else check_flag("layer_norm", layer_norm)
@@ -80,6 +83,7 @@ class MlpPolicy(DQNPolicy):
         return network.to(self.device)
 
     def _build(self, lr_schedule: Schedule) -> None:
+        self.net_args["action_space"] = spaces.Discrete(self.layout.n_outputs)
         self.q_net, self.q_net_target = self.make_q_net(), self.make_q_net()
         self.q_net_target.load_state_dict(self.q_net.state_dict())
         scaler = scaler_for(self.observation_space, self.input_scale)
@@ -115,7 +119,7 @@ class MlpPolicy(DQNPolicy):
         return self.smoothed_net if self.smoothed else self.q_net_target if self.two_values else self.q_net
 
     def _predict(self, obs: PyTorchObs, deterministic: bool = True) -> th.Tensor:
-        return self.greedy_net._predict(obs, deterministic)
+        return self.layout.greedy(self.greedy_net(obs))
 
     def set_training_mode(self, mode: bool) -> None:
         # This runs twice a step, and a plain MLP has no layer that cares.
@@ -128,7 +132,16 @@ class MlpPolicy(DQNPolicy):
         vars(self)["training"] = mode  # a module's own __setattr__ is slow
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        own = ("n_members", "prior_scale", "input_scale", "two_values", "novelty", "layer_norm", "smoothed")
+        own = (
+            "n_members",
+            "prior_scale",
+            "input_scale",
+            "two_values",
+            "novelty",
+            "layer_norm",
+            "smoothed",
+            "action_levels",
+        )
         return super()._get_constructor_parameters() | {name: getattr(self, name) for name in own}
 
 

@@ -46,6 +46,18 @@ _THESIS = {
         "measure": "scaled_mse",
         "k": 64,
     },
+    "learning_rate": 5e-4,
+    "batch_size": 64,
+    "tau": 1.0,
+    "gamma": 0.98,
+    "train_freq": 1,
+    "n_steps": 2,
+    "exploration_final_eps": 0.02,
+    "double_q": True,
+    "advantage_coef": 0.7,
+    "recent_fraction": 0.5,
+    "distinct_fraction": 0.0,
+    "input_scale": 0.5,
     "bootstrap_coef": 0.0,
     "loop_penalty": 0.0,
     "scale_with_reward": False,
@@ -53,7 +65,7 @@ _THESIS = {
 }
 
 AGENTS: dict[str, AgentSpec] = {
-    "dqn": AgentSpec(_BONUS, "epsilon-greedy DQN, with no bonus", {"two_values": True}),
+    "dqn": AgentSpec(_BONUS, "epsilon-greedy DQN, with no bonus"),
     "rnd": AgentSpec("sb3_ext.agents.bonus_dqn:RNDDQN", "random network distillation, as a reward"),
     "count": AgentSpec(_BONUS, "optimism from exact visit counts", {"bonus": "count"}),
     "noveld": AgentSpec(_BONUS, "NovelD: a reward for crossing into the unknown", {"bonus": "noveld"}),
@@ -93,7 +105,7 @@ AGENTS: dict[str, AgentSpec] = {
 
 def preset(name: str, env_id: str | None) -> dict[str, Any]:
     """The shipped overrides for this agent on this environment; often there are none."""
-    plain_id = (env_id or "").rpartition(":")[2].removeprefix("hardexplore/")
+    plain_id = (env_id or "").rpartition(":")[2]
     return copy.deepcopy(_presets().get(check_choice("agent", name, AGENTS), {}).get(plain_id, {}))
 
 

@@ -96,7 +96,7 @@ class ApproxRND(Bonus):
         is_fixed_map = predictor == "projection" and features == "frozen" and measure == "rms"
         has_own_formula = any(getattr(type(self), name) is not getattr(ApproxRND, name) for name in _FORMULAS)
         is_exact = is_fixed_map and not (target_noise or has_own_formula)
-        self._shortcut = Shortcut(
+        self.shortcut = Shortcut(
             self.gradients, self.predictor, unit_length, ridge, check_flag("cache", cache) and is_exact
         )
 
@@ -113,7 +113,7 @@ class ApproxRND(Bonus):
 
     def start(self, observations: Inputs) -> None:
         self.gradients.refresh()  # the network is still untrained, but now knows its inputs' scale
-        self._shortcut.forget()
+        self.shortcut.forget()
 
     def forward(self, observations: Inputs) -> th.Tensor:
         if self.k is None:
@@ -159,19 +159,19 @@ class ApproxRND(Bonus):
     # As agents call it: the same, by compiled kernels where they apply.
 
     def evaluate(self, batch: KeyedBatch) -> np.ndarray:
-        return self._shortcut.values(batch) if self._shortcut.takes(batch) else super().evaluate(batch)
+        return self.shortcut.values(batch) if self.shortcut.takes(batch) else super().evaluate(batch)
 
     def evaluate_errors(self, batch: KeyedBatch) -> np.ndarray:
-        if self._shortcut.takes(batch):
-            return self._shortcut.errors(batch)
+        if self.shortcut.takes(batch):
+            return self.shortcut.errors(batch)
         return self.errors(batch.inputs).cpu().numpy()
 
     def learn(self, batch: KeyedBatch, actions: np.ndarray, next_batch: KeyedBatch) -> None:
-        if self._shortcut.takes(batch):
-            self._shortcut.project(batch, actions)
+        if self.shortcut.takes(batch):
+            self.shortcut.project(batch, actions)
         else:
             self.update(batch.inputs, to_device(actions, batch.device), batch.inputs)  # the next are not used
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._shortcut.forget()
+        self.shortcut.forget()
         super()._load_from_state_dict(*args, **kwargs)

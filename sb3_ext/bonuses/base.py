@@ -11,21 +11,19 @@ from sb3_ext.networks.tensors import Inputs, to_device
 
 
 class KeyedBatch(Protocol):
-    """Observations as an agent holds them: a key for each, and their values on demand."""
+    """Observations as an agent holds them: an id for each, and their values on demand."""
 
-    keys: list[bytes]
     device: th.device
+
+    def __len__(self) -> int: ...
+
+    @property
+    def ids(self) -> np.ndarray: ...
 
     @property
     def inputs(self) -> Inputs: ...
 
-    @property
-    def rows(self) -> np.ndarray: ...
-
-    @property
-    def cacheable(self) -> bool: ...
-
-    def with_keys(self, keys: list[bytes]) -> Self: ...
+    def subset(self, rows: Any) -> Self: ...
 
     def unnormalised(self) -> Self: ...
 

@@ -139,7 +139,7 @@ class BonusDriver:
     def values(self, batch: KeyedBatch) -> np.ndarray:
         """b, shaped (batch, actions) or (batch, 1)."""
         width = 1 if self.bonus.state_only else int(self._action_space.n)
-        return self._checked(self.bonus.evaluate(batch), (len(batch.keys), width))
+        return self._checked(self.bonus.evaluate(batch), (len(batch), width))
 
     def forget(self, envs: Iterable[int] | None = None) -> None:
         """These envs, or all, have been reset."""
@@ -150,12 +150,12 @@ class BonusDriver:
     def _earn(self, steps: NewSteps) -> np.ndarray:
         bonus, count, device = self.bonus, len(steps.ended), steps.observations.device
         before, after = steps.observations, steps.next_observations
-        if len(before.keys) > count:
-            before, after = before.with_keys(before.keys[:count]), after.with_keys(after.keys[:count])
+        if len(before) > count:
+            before, after = before.subset(slice(count)), after.subset(slice(count))
         envs = np.arange(count) % steps.n_envs
-        for env, key in enumerate(before.keys[: steps.n_envs]):
+        for env in range(steps.n_envs):
             if env not in self._memories:
-                self._memories[env] = bonus.begin_episode(bonus.inputs_of(before.with_keys([key])))
+                self._memories[env] = bonus.begin_episode(bonus.inputs_of(before.subset([env])))
         transitions = Transitions(
             bonus.inputs_of(before),
             to_device(steps.actions[:count], device),

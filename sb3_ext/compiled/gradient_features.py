@@ -6,11 +6,22 @@ A layer's part of phi(s, a) is the outer product of its input, which ends in a 1
 
 import numpy as np
 
-from sb3_ext.compiled import sparse
+from sb3_ext.compiled.dense import add_transposed_times, times, times_transposed
 from sb3_ext.compiled.jit import Cube, F, Indices, Matrix, Vector, kernel, part
-from sb3_ext.compiled.sparse import Rows
+from sb3_ext.compiled.sparse import Rows, add_outer_products, gram_of, input_product, squared_lengths
+from sb3_ext.compiled.structs import Struct
 
-TINY = F(1e-20)
+TINY, U = F(1e-20), np.uint64
+
+
+class Projection(Struct):
+    """The frozen network, and the projection predictor on its gradients."""
+
+    weights: Vector
+    widths: Indices
+    gap: Vector
+    unit_length: bool
+    ridge: float
 
 
 @part
@@ -25,7 +36,7 @@ def _block(vector: Vector, widths: Indices, layer: int, k: int) -> Matrix:
 @part
 def _first_product(rows: Rows, block: Matrix) -> Matrix:
     """The sparse inputs, and their 1, times a first block."""
-    product, last = sparse.input_product(rows, block[:-1], True), len(block) - 1
+    product, last = input_product(rows, block[:-1], True), len(block) - 1
     for i in range(len(product)):
         for j in range(product.shape[1]):
             product[i, j] += block[last, j]
@@ -49,14 +60,16 @@ def _factors(rows: Rows, weights: Vector, widths: Indices, actions: Indices) -> 
             x[i, widths[layer]] = 1
         inputs.append(x)
         if layer < depth - 1:
-            product = np.dot(x, _block(weights, widths, layer, 1))
+            product = times(x, _block(weights, widths, layer, 1))
     each = 1 if len(actions) else widths[-1]
     s = np.zeros((n * each, widths[-1]), F)
     for i in range(len(s)):
         s[i, actions[i] if len(actions) else i % each] = 1
     signals = [s for _ in range(depth)]
     for layer in range(depth - 1, 0, -1):
-        x, s = inputs[layer], np.dot(s, _block(weights, widths, layer, 1)[:-1].T)
+        x, above, weight = inputs[layer], s, _block(weights, widths, layer, 1)[:-1]
+        s = np.empty((len(above), len(weight)), F)
+        times_transposed(above, weight, s)
         for i in range(len(s)):
             row = i // each
             for j in range(s.shape[1]):
@@ -69,17 +82,21 @@ def _factors(rows: Rows, weights: Vector, widths: Indices, actions: Indices) -> 
 def _add_errors(signals: Matrix, product: Matrix, errors: Matrix) -> None:
     """Add one layer's part of phi' gap, given its inputs' ``product`` with its block of the gap."""
     n_out, k, each = signals.shape[1], errors.shape[1], len(signals) // len(product)
-    by_error = np.empty((k, n_out), F)
-    for row in range(len(product)):
+    for i in range(len(signals)):
+        own, terms = signals[i], product[i // each]
+        if k == 4:  # the default, whose short inner loop would not vectorise
+            a = b = c = d = F(0)
+            for j in range(n_out):
+                at = U(4) * U(j)
+                a, b = a + own[j] * terms[at], b + own[j] * terms[at + U(1)]
+                c, d = c + own[j] * terms[at + U(2)], d + own[j] * terms[at + U(3)]
+            errors[i, 0], errors[i, 1] = errors[i, 0] + a, errors[i, 1] + b
+            errors[i, 2], errors[i, 3] = errors[i, 2] + c, errors[i, 3] + d
+            continue
         for j in range(n_out):
-            for e in range(k):
-                by_error[e, j] = product[row, j * k + e]
-        for i in range(row * each, (row + 1) * each):
-            for e in range(k):
-                total = F(0)
-                for j in range(n_out):
-                    total += signals[i, j] * by_error[e, j]
-                errors[i, e] += total
+            piece = terms[j * k :]
+            for e in range(k if own[j] else 0):
+                errors[i, e] += own[j] * piece[e]
 
 
 @part
@@ -94,20 +111,21 @@ def _squares(rows: Matrix) -> Vector:
 
 
 @kernel
-def signed_errors(rows: Rows, gap: Vector, weights: Vector, widths: Indices, unit_length: bool) -> Cube:
+def signed_errors(projection: Projection, rows: Rows) -> Cube:
     """phi' gap, shaped (batch, actions, k)."""
+    weights, widths, gap = projection.weights, projection.widths, projection.gap
     n, n_actions, k = len(rows[0]), widths[-1], len(gap) // len(weights)
     inputs, signals = _factors(rows, weights, widths, widths[:0])
     errors, squares = np.zeros((n * n_actions, k), F), np.zeros(n * n_actions, F)
     for layer in range(len(signals)):
         x, block = inputs[layer], _block(gap, widths, layer, k)
-        _add_errors(signals[layer], np.dot(x, block) if layer else _first_product(rows, block), errors)
-        of_inputs = _squares(x) if layer else sparse.squared_lengths(rows)
+        _add_errors(signals[layer], times(x, block) if layer else _first_product(rows, block), errors)
+        of_inputs = _squares(x) if layer else squared_lengths(rows)
         of_signals, one = _squares(signals[layer]), F(layer == 0)
         for row in range(n):
             for i in range(row * n_actions, (row + 1) * n_actions):
                 squares[i] += (of_inputs[row] + one) * of_signals[i]
-    if unit_length:
+    if projection.unit_length:
         for i in range(len(errors)):
             factor = F(1) / np.sqrt(squares[i] + TINY)
             for e in range(k):
@@ -142,31 +160,27 @@ def _solve(matrix: Matrix, right: Matrix) -> Matrix:
 
 
 @kernel
-def project(
-    rows: Rows,
-    gap: Vector,
-    weights: Vector,
-    widths: Indices,
-    unit_length: bool,
-    actions: Indices,
-    ridge: float,
-) -> None:
+def project(projection: Projection, rows: Rows, actions: Indices) -> None:
     """gap -= X' (X X' + ridge I)^-1 X gap, where X holds these pairs' features."""
+    weights, widths, gap = projection.weights, projection.widths, projection.gap
     n, k = len(actions), len(gap) // len(weights)
     inputs, signals = _factors(rows, weights, widths, actions)
     errors, gram = np.zeros((n, k), F), np.zeros((n, n), F)
     for layer in range(len(signals)):
         x, s, block = inputs[layer], signals[layer], _block(gap, widths, layer, k)
-        _add_errors(s, np.dot(x, block) if layer else _first_product(rows, block), errors)
-        of_inputs = np.dot(x, x.T) if layer else sparse.gram(rows, widths[0])
-        of_signals, one = np.dot(s, s.T), F(layer == 0)
+        _add_errors(s, times(x, block) if layer else _first_product(rows, block), errors)
+        of_inputs = np.empty((n, n), F) if layer else gram_of(rows, widths[0])
+        of_signals, one = np.empty((n, n), F), F(layer == 0)
+        times_transposed(s, s, of_signals)
+        if layer:
+            times_transposed(x, x, of_inputs)
         for i in range(n):
             for j in range(n):
                 gram[i, j] += (of_inputs[i, j] + one) * of_signals[i, j]
     # Scaling each phi to length 1 comes to the same as scaling its ridge by |phi|^2.
     for i in range(n):
-        square = gram[i, i] + TINY if unit_length else F(1)
-        gram[i, i] += ridge * square
+        square = gram[i, i] + TINY if projection.unit_length else F(1)
+        gram[i, i] += F(projection.ridge) * square
     shares = _solve(gram, errors)
     for layer in range(len(signals)):
         x, s, block = inputs[layer], signals[layer], _block(gap, widths, layer, k)
@@ -175,10 +189,9 @@ def project(
             for j in range(s.shape[1]):
                 for e in range(k):
                     outer[i, j * k + e] = -s[i, j] * shares[i, e]
-            for row in range(0 if layer else last, len(block)):
-                factor = x[i, row] if layer else F(1)
-                if factor != 0:
-                    for j in range(block.shape[1]):
-                        block[row, j] += factor * outer[i, j]
-        if layer == 0:
-            sparse.add_outer_products(rows, outer, block[:last], True, np.empty(last, np.bool_))
+            for j in range(0 if layer else block.shape[1]):
+                block[last, j] += outer[i, j]
+        if layer:
+            add_transposed_times(x, outer, block)
+        else:
+            add_outer_products(rows, outer, block[:last], True, np.empty(last, np.bool_))

@@ -1,4 +1,4 @@
-"""The decorator that compiles a kernel, once, for the types in its annotations."""
+"""The decorators that compile a kernel, once, for the types in its annotations."""
 
 import logging
 import zlib
@@ -12,20 +12,25 @@ import numpy as np
 import scipy.linalg  # noqa: F401  Kernels call its BLAS, whose threads can only be limited once it is loaded.
 from numba.core import event
 
+from sb3_ext.compiled.structs import numba_type
+
 logger = logging.getLogger(__name__)
 
+F = np.float32
+Single = Annotated[Any, numba.float32]
 # Arrays are C-contiguous.
 Vector = Annotated[np.ndarray, numba.float32[::1]]
 Matrix = Annotated[np.ndarray, numba.float32[:, ::1]]
 Cube = Annotated[np.ndarray, numba.float32[:, :, ::1]]
+Doubles = Annotated[np.ndarray, numba.float64[::1]]
+DoubleTable = Annotated[np.ndarray, numba.float64[:, ::1]]
 Indices = Annotated[np.ndarray, numba.int64[::1]]
 IndexTable = Annotated[np.ndarray, numba.int64[:, ::1]]
+IndexCube = Annotated[np.ndarray, numba.int64[:, :, ::1]]
 Columns = Annotated[np.ndarray, numba.uint32[::1]]
 Flags = Annotated[np.ndarray, numba.boolean[::1]]
-Chances = Annotated[np.ndarray, numba.float64[:, ::1]]
+FlagTable = Annotated[np.ndarray, numba.boolean[:, ::1]]
 
-F = np.float32
-_SCALARS = {int: numba.int64, float: numba.float32, bool: numba.boolean}
 # Sums may be reordered, so that loops vectorise. NaN and infinity keep their meaning.
 _OPTIONS: dict[str, Any] = {
     "fastmath": {"reassoc", "contract", "arcp", "nsz"},
@@ -36,69 +41,65 @@ _OPTIONS: dict[str, Any] = {
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-_uncompiled_parts: list[Any] = []
+def kernel(function: Function) -> Function:
+    """Compile ``function`` for Python and other kernels to call, or load it from numba's cache."""
+    return _compiled(function)
 
 
-class _OnCacheMiss(event.Listener):
-    def on_start(self, event: Any) -> None:
-        _announce()
-        parts, _uncompiled_parts[:] = list(_uncompiled_parts), []
-        for waiting in parts:
-            _compile(waiting)
-
-    def on_end(self, event: Any) -> None:
-        pass
+def part(function: Function) -> Function:
+    """The same for a function that only kernels call, which compiles sooner."""
+    return _compiled(function, no_cpython_wrapper=True)
 
 
-@cache
-def _announce() -> None:
-    logger.warning("Compiling the learner, which takes some seconds. Later runs reuse it.")
-
-
-def _type_of(hint: Any) -> Any:
-    return _SCALARS.get(hint) or hint.__metadata__[0]
+def inlined(function: Function) -> Function:
+    """A ``part`` of a few lines, which is called in an inner loop."""
+    return _compiled(function, no_cpython_wrapper=True, forceinline=True)
 
 
 def tuple_of(*hints: Any) -> Any:
     """numba's type for a plain tuple of these."""
-    return numba.types.Tuple([_type_of(hint) for hint in hints])
+    return numba.types.Tuple(list(map(numba_type, hints)))
 
 
-@cache
-def _sources_checksum() -> int:
-    return zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
-
-
-def kernel(function: Function) -> Function:
-    """Compile ``function`` for Python to call, or load it from numba's cache.
-
-    It gets one signature, so processes that start together write the same cache.
-    """
-    # The cache goes by this name, and would not notice that a part in another file had changed.
-    function.__qualname__ += f"_{_sources_checksum():08x}"
-    compiled: Any = numba.njit(**_OPTIONS)(function)
+def _compiled(function: Function, **options: Any) -> Function:
+    """With one signature each and all of them cached, every process runs the very same machine code."""
+    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        raise ImportError("the DQN agents are compiled by numba; unset NUMBA_DISABLE_JIT")
+    hints = get_type_hints(function, include_extras=True)
+    signature = tuple(numba_type(hint) for name, hint in hints.items() if name != "return")
+    # The cache goes by this name, and would not notice a change in another file.
+    function.__qualname__ += f"_{_checksum(function, signature):08x}"
+    compiled: Any = numba.njit(**_OPTIONS, **options)(function)
     try:
         compiled.enable_caching()
     except RuntimeError:
-        _warn_of_no_cache()
-    with event.install_listener("numba:compile", _OnCacheMiss()):
-        _compile(compiled)
+        _warn("No folder can hold the compiled learner; set NUMBA_CACHE_DIR to one that is writable.")
+    with event.install_listener("numba:compile", _Announcer()):
+        try:
+            compiled.compile(signature)
+        except EOFError:  # a full disk or a power cut leaves an empty file in the cache
+            compiled.recompile()
+            compiled.compile(signature)
+    compiled.disable_compile()
     return cast(Function, compiled)
 
 
-def part(function: Function) -> Function:
-    """A function that only kernels can call. It is compiled with them, and lies in their cache."""
-    options: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True}
-    _uncompiled_parts.append(numba.njit(**options)(function))
-    return _uncompiled_parts[-1]
+def _checksum(function: Any, signature: tuple[Any, ...]) -> int:
+    """Of all that is compiled into ``function``: its types, and the kernels and constants that it names."""
+    named = map(function.__globals__.get, function.__code__.co_names)
+    used = [getattr(value, "__qualname__", value) for value in named]
+    text = repr([signature, *(value for value in used if isinstance(value, str | int | float | np.number))])
+    sources = Path(__file__), Path(__file__).with_name("structs.py")
+    return zlib.crc32(b"".join([text.encode(), *map(_read, (*sources, Path(function.__code__.co_filename)))]))
 
 
-def _compile(dispatcher: Any) -> None:
-    hints = get_type_hints(dispatcher.py_func, include_extras=True)
-    dispatcher.compile(tuple(_type_of(hint) for name, hint in hints.items() if name != "return"))
-    dispatcher.disable_compile()
+_read = cache(Path.read_bytes)
+_warn = cache(logger.warning)
 
 
-@cache
-def _warn_of_no_cache() -> None:
-    logger.warning("No folder can hold the compiled learner; set NUMBA_CACHE_DIR to one that is writable.")
+class _Announcer(event.Listener):
+    def on_start(self, event: Any) -> None:
+        _warn("Compiling the learner, which takes about a minute. Later runs reuse it.")
+
+    def on_end(self, event: Any) -> None:
+        pass

@@ -5,19 +5,35 @@ bias (members, out). The first weight is (in, members * out) if ``by_input``, an
 """
 
 from itertools import pairwise
-from typing import Annotated, Any
 
 import numpy as np
 
-from sb3_ext.compiled.jit import Cube, F, IndexTable, Matrix, Vector, part, tuple_of
+from sb3_ext.compiled.dense import add_transposed_times, times, times_transposed
+from sb3_ext.compiled.jit import Cube, F, Flags, IndexTable, Matrix, Single, Vector, part
 from sb3_ext.compiled.sparse import Rows, input_product
+from sb3_ext.compiled.structs import Struct
 
 # The columns of a layout, which has a row for each layer.
 N_IN, N_OUT, WEIGHT, BIAS, TAPE = range(5)
 LAYER_NORM_EPS = F(1e-5)
 
-Shape = Annotated[Any, tuple_of(IndexTable, bool, bool, float)]
-"""(layout, by_input, layer_norm, leak)."""
+
+class Network(Struct):
+    """A Q-network's shape, and views of its parameters. A copy that it lacks is empty."""
+
+    layout: IndexTable
+    by_input: bool
+    layer_norm: bool
+    leak: float
+    weights: Vector
+    target: Vector
+    prior: Vector
+    prior_scale: float
+    gradient: Vector  # zero between updates
+    n_rows: int  # the weights begin with this many rows, one for each input, that a step may skip
+    row_size: int
+    touched: Flags  # the inputs that have a gradient
+    changed: Flags  # the rows that may differ from the target's
 
 
 def layout_of(widths: list[int], n_members: int) -> np.ndarray:
@@ -35,25 +51,33 @@ def _block(vector: Vector, start: int, n_rows: int, n_columns: int) -> Matrix:
 
 
 @part
-def first_weight(weights: Vector, shape: Shape) -> Matrix:
-    n_in, size = shape[0][0, N_IN], shape[0][0, BIAS]
-    return _block(weights, 0, n_in, size // n_in) if shape[1] else _block(weights, 0, size // n_in, n_in)
+def first_weight(network: Network, weights: Vector) -> Matrix:
+    n_in, width = network.layout[0, N_IN], network.row_size
+    return _block(weights, 0, n_in, width) if network.by_input else _block(weights, 0, width, n_in)
 
 
 @part
-def _normalise(z: Matrix, normalised: Matrix, scales: Vector) -> None:
-    """LayerNorm with no affine part, in place. It keeps a copy, and each row's 1 / std."""
+def _activate(z: Matrix, bias: Vector, leak: Single, normalised: Matrix, scales: Vector) -> None:
+    """Add the bias, apply LayerNorm if there are ``scales`` to keep, and then the activation, in place.
+
+    LayerNorm has no affine part. It keeps its outputs, and each row's 1 / std.
+    """
     width = z.shape[1]
     for i in range(len(z)):
         mean, variance = F(0), F(0)
         for j in range(width):
+            z[i, j] += bias[j]
             mean += z[i, j]
-        mean /= F(width)
-        for j in range(width):
-            variance += (z[i, j] - mean) * (z[i, j] - mean)
-        scales[i] = scale = F(1) / np.sqrt(variance / F(width) + LAYER_NORM_EPS)
-        for j in range(width):
-            z[i, j] = normalised[i, j] = (z[i, j] - mean) * scale
+        if len(scales):
+            mean /= F(width)
+            for j in range(width):
+                variance += (z[i, j] - mean) * (z[i, j] - mean)
+            scales[i] = scale = F(1) / np.sqrt(variance / F(width) + LAYER_NORM_EPS)
+            for j in range(width):
+                z[i, j] = normalised[i, j] = (z[i, j] - mean) * scale
+    flat = z.reshape(z.size)
+    for j in range(len(flat)):
+        flat[j] = flat[j] if flat[j] > 0 else leak * flat[j]
 
 
 @part
@@ -70,10 +94,10 @@ def _through_normalise(signals: Matrix, normalised: Matrix, scales: Vector) -> N
 
 
 @part
-def forward(rows: Rows, weights: Vector, shape: Shape, keep: bool) -> tuple[Cube, Cube]:
+def forward(network: Network, weights: Vector, rows: Rows, keep: bool) -> tuple[Cube, Cube]:
     """Q, shaped (batch, members, actions), and the tape that ``backward`` needs, if it is to be kept."""
-    layout, by_input, layer_norm, leak = shape
-    first = input_product(rows, first_weight(weights, shape), by_input)
+    layout, layer_norm, leak = network.layout, network.layer_norm, F(network.leak)
+    first = input_product(rows, first_weight(network, weights), network.by_input)
     n, depth, n_members = len(first), len(layout), first.shape[1] // layout[0, N_OUT]
     values = np.empty((n, n_members, layout[-1, N_OUT]), F)
     # For each member: the layers' outputs and, with LayerNorm, its outputs and its scales.
@@ -88,34 +112,30 @@ def forward(rows: Rows, weights: Vector, shape: Shape, keep: bool) -> tuple[Cube
             bias = weights[layout[layer, BIAS] + member * n_out :]
             if layer:
                 weight = _block(weights, layout[layer, WEIGHT] + member * n_out * n_in, n_out, n_in)
-                np.dot(below, weight.T, z)
-                for i in range(n):
-                    for j in range(n_out):
-                        z[i, j] += bias[j]
+                times_transposed(below, weight, z)
             else:
                 for i in range(n):
                     piece = first[i, member * n_out :]
                     for j in range(n_out):
-                        z[i, j] = piece[j] + bias[j]
+                        z[i, j] = piece[j]
             if layer < depth - 1:
-                if layer_norm:
-                    _normalise(z, _block(own[1], at, n, n_out), own[2, at:])
-                flat = own[0, at : at + n * n_out]
-                for j in range(len(flat)):
-                    flat[j] = flat[j] if flat[j] > 0 else leak * flat[j]
-        for i in range(n):
-            for j in range(z.shape[1]):
-                values[i, member, j] = z[i, j]
+                scales = own[-1, at : at + n * layer_norm]
+                _activate(z, bias, leak, _block(own[int(layer_norm)], at, n, n_out), scales)
+            else:
+                for i in range(n):
+                    for j in range(n_out):
+                        values[i, member, j] = z[i, j] + bias[j]
     return values, tape
 
 
 @part
-def backward(slopes: Cube, tape: Cube, weights: Vector, gradient: Vector, shape: Shape) -> Matrix:
-    """Fill in all of ``gradient`` but the first weight's part, and return that layer's signal.
+def backward(network: Network, slopes: Cube, tape: Cube) -> Matrix:
+    """Fill in all of the gradient but the first weight's part, and return that layer's signal.
 
     ``slopes`` are the loss's derivatives for the first rows of the taped pass: (rows, members, actions).
     """
-    (n, n_members, n_actions), (layout, _, _, leak) = slopes.shape, shape
+    layout, weights, gradient, leak = network.layout, network.weights, network.gradient, F(network.leak)
+    n, n_members, n_actions = slopes.shape
     n_taped, width = tape.shape[2] // (layout[-1, TAPE] + n_actions), layout[0, N_OUT]
     first = np.empty((n, n_members * width), F)
     for member in range(n_members):
@@ -132,11 +152,11 @@ def backward(slopes: Cube, tape: Cube, weights: Vector, gradient: Vector, shape:
             if layer:
                 at, start = n_taped * layout[layer - 1, TAPE], layout[layer, WEIGHT] + member * n_out * n_in
                 below = _block(own[0], at, n, n_in)
-                np.dot(signals.T, below, _block(gradient, start, n_out, n_in))
-                signals = np.dot(signals, _block(weights, start, n_out, n_in))
-                for i in range(n):
-                    for j in range(n_in):
-                        signals[i, j] *= F(1) if below[i, j] > 0 else leak
+                add_transposed_times(signals, below, _block(gradient, start, n_out, n_in))
+                signals = times(signals, _block(weights, start, n_out, n_in))
+                flat, outputs = signals.reshape(signals.size), below.reshape(below.size)
+                for j in range(len(flat)):
+                    flat[j] *= F(1) if outputs[j] > 0 else leak
                 if len(own) > 1:
                     _through_normalise(signals, _block(own[1], at, n, n_in), own[2, at:])
         for i in range(n):

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import numpy as np
 
+from sb3_ext.compiled.dense import THIN, add_transposed_times
 from sb3_ext.compiled.jit import Columns, F, Flags, IndexTable, Matrix, Vector, part, tuple_of
 
 Rows = Annotated[tuple[np.ndarray, np.ndarray, np.ndarray], tuple_of(IndexTable, Columns, Vector)]
@@ -24,7 +25,7 @@ def squared_lengths(rows: Rows) -> Vector:
 
 
 @part
-def gram(rows: Rows, n_inputs: int) -> Matrix:
+def gram_of(rows: Rows, n_inputs: int) -> Matrix:
     """x x'."""
     bounds, columns, values = rows
     products, dense = np.empty((len(bounds), len(bounds)), F), np.zeros(n_inputs, F)
@@ -48,7 +49,10 @@ def _dense_if_quicker(rows: Rows, n_inputs: int, by_input: bool) -> Matrix:
     count = 0
     for i in range(len(bounds)):
         count += bounds[i, 1] - bounds[i, 0]
-    is_quicker = count * (4 if by_input else 32) > len(bounds) * n_inputs and len(bounds) > 4 * by_input
+    is_quicker = (
+        count * (4 if by_input else 32) > len(bounds) * n_inputs
+        and min(len(bounds), n_inputs) > THIN * by_input
+    )
     dense = np.zeros((len(bounds) * is_quicker, n_inputs), F)
     for i in range(len(dense)):
         for entry in range(bounds[i, 0], bounds[i, 1]):
@@ -93,10 +97,7 @@ def add_outer_products(
     bounds, columns, values = rows
     dense = _dense_if_quicker(rows, len(touched), by_input)
     if len(dense):
-        total = np.dot(dense.T, signals) if by_input else np.dot(signals.T, dense)
-        for i in range(len(weight)):
-            for j in range(weight.shape[1]):
-                weight[i, j] += total[i, j]
+        add_transposed_times(dense if by_input else signals, signals if by_input else dense, weight)
     for i in range(len(bounds)):
         for entry in range(bounds[i, 0], bounds[i, 1]):
             column, value = columns[entry], values[entry]

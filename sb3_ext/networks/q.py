@@ -76,7 +76,7 @@ class EnsembleQNetwork(QNetwork):
         self.scaler: Any = nn.Identity()
         self.prior: EnsembleQNetwork | None = None
         self.prior_scale = 0.0
-        self._as_built = self._describe()
+        self._as_built = self.describe()
 
     def forward(self, obs: PyTorchObs) -> th.Tensor:
         """The members' mean, shaped (batch, actions)."""
@@ -113,9 +113,10 @@ class EnsembleQNetwork(QNetwork):
 
     def is_as_built(self) -> bool:
         """Whether no layer has been added, or replaced by one of another kind or size."""
-        return self._describe() == getattr(self, "_as_built", None)
+        return self.describe() == self._as_built
 
-    def _describe(self) -> str:
+    def describe(self) -> str:
+        """Its layers' kinds and sizes."""
         return f"{self.features_extractor}{self.q_net}{[p.shape for p in self.q_net.parameters()]}"
 
     def _get_constructor_parameters(self) -> dict[str, Any]:

@@ -1,11 +1,26 @@
 """Turning what an earlier release saved into what today's agents hold."""
 
 import math
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
+import torch as th
 
 from sb3_ext.storage.formats import check_format
 
-MODEL_FORMAT, PPO_FORMAT, WRAPPER_FORMAT = 3, 2, 2
+MODEL_FORMAT, BUFFER_FORMAT, PPO_FORMAT, WRAPPER_FORMAT = 3, 3, 2, 2
+# What a model of formats 1 and 2 holds, and that is now a constant or is worked out.
+DROPPED = (
+    "trace",
+    "novelty_gamma",
+    "novelty_trace",
+    "recent_steps",
+    "_decay_due",
+    "_next_look",
+    "_unsmoothed",
+)
+CNN_BONUSES = ("rnd", "noveld", "e3b", "icm")
 
 
 def upgrade_settings(saved: dict[str, Any]) -> None:
@@ -13,39 +28,86 @@ def upgrade_settings(saved: dict[str, Any]) -> None:
     version, is_ensemble = saved["format_version"], saved["family"] == "BootstrappedDQN"
     check_format("this model", version, MODEL_FORMAT)
     if version < 2 and is_ensemble:
-        saved.update(bounded=False, loop_penalty=0.0, average_rewards=False)
+        saved.update(bounded=False, loop_penalty=0.0)
     elif version < 2:
         saved["two_values"] = False
+    if version < 2 and saved.get("bonus_type") in CNN_BONUSES:
+        saved["bonus_kwargs"].setdefault("channels_last", None)  # as its layers were built
     if version < 3 and is_ensemble:
         saved["cut_trace"] = 0.0  # it weighed an uncorrected return, and a corrected one is unstable with it
-    elif version < 3 and (saved.get("bonus_alone") or saved.get("bonus_type") is None):
-        saved["forced_tries"] = 0.0
-    elif version < 3:
-        saved["forced_tries"] = 3.0
+    for name in DROPPED:
+        saved.pop(name, None)
     saved["format_version"] = MODEL_FORMAT
 
 
-def upgrade_parameters(saved: dict[str, Any], fresh: dict[str, Any]) -> None:
-    """Add to a whole model's state dictionaries, in place, what formats 1 and 2 did not keep.
+def upgrade_parameters(saved: dict[str, Any], data: dict[str, Any], model: Any) -> None:
+    """Bring state dictionaries of formats 1 and 2 up to date, in place, for ``model`` to take.
 
-    :param fresh: the state of a new model's trackers, by their names
+    :param data: the attributes that were saved with them. It loses those that are now among them
     """
-    if "policy.optimizer" not in saved or "input_ranges" in saved:
+    _add_smoothed_net(saved.get("policy", {}), model.policy)
+    if "policy.optimizer" not in saved or "discovery" in saved:
         return
-    saved.update(fresh)
-    if "reward_scale" in saved:
+    for name in ("reward_scale", "ladder"):
+        if name in saved:
+            saved[name] = saved[name]["_extra_state"]
+    if scale := saved.get("reward_scale"):
         # With these the unit is what it was, so the network's values keep their meaning.
-        state = saved["reward_scale"]["_extra_state"]
-        state.update(typical=abs(state["base"]), smallest=math.inf, least_steps=0)
-        state.update(most_hoped_steps=math.inf, is_searching=True)
+        scale.update(typical=scale.get("ordinary", abs(scale["base"])), smallest=math.inf, least_steps=0)
+        scale.update(most_hoped_steps=math.inf, is_searching=True)
+    if ladder := saved.get("ladder"):
+        ladder.update({name.removeprefix("_"): values for name, values in ladder.pop("arrays").items()})
+    grids = saved.get("noise") or {
+        name: th.tensor(np.stack(grid)) for name, grid in data.pop("noise_grids", {}).items()
+    }
+    optimism = float(saved.pop("optimism", {"scale": data.get("optimism_scale", 1.0)})["scale"])
+    moved = {"noise": grids, "optimism": {"scale": optimism}, "turns": {"taken": data.get("turns_taken", 0)}}
+    for name in ("noise_grids", "optimism_scale", "turns_taken"):
+        data.pop(name, None)
+    own = model.get_parameters()
+    saved.update({name: own[name] for name in ("input_ranges", "discovery", "masks")})
+    saved.update({name: state for name, state in moved.items() if name in own})
 
 
-def upgrade_policy(saved: dict[str, Any], policy: Any) -> None:
-    """Add to saved weights, in place, the averaged copy that ``policy`` has and formats 1 and 2 may lack."""
+def _add_smoothed_net(saved: dict[str, Any], policy: Any) -> None:
     if policy.smoothed and not any(name.startswith("smoothed_net.") for name in saved):
         greedy = "q_net_target." if policy.two_values else "q_net."
         own = [name.removeprefix(greedy) for name in saved if name.startswith(greedy)]
         saved.update({f"smoothed_net.{name}": saved[greedy + name] for name in own})
+
+
+def upgrade_buffer(saved: dict[str, Any], id_of: Callable[[bytes], int]) -> None:
+    """Bring a ``TransitionBuffer``'s attributes up to date, in place. Formats 1 and 2 held arrays of keys."""
+    check_format("this replay buffer", saved["format_version"], BUFFER_FORMAT)
+    if saved["format_version"] == BUFFER_FORMAT:
+        return
+    size, end = saved["buffer_size"] * saved["n_envs"], saved["pos"] * saved["n_envs"]
+    stored = size if saved["full"] else end
+    names = (
+        "keys",
+        "next_keys",
+        "actions",
+        "rewards",
+        "dones",
+        "timeouts",
+        "continues",
+        "masks",
+        "noise",
+        "earned",
+    )
+    held = {name: column for name in names if (column := saved.pop(name, None)) is not None}
+    columns = {name: column.reshape(size, *column.shape[2:])[:stored] for name, column in held.items()}
+    ids = {key: id_of(key) for key in {*columns["keys"], *columns["next_keys"]}}
+    for old, new in (("keys", "observations"), ("next_keys", "next_observations")):
+        columns[new] = np.array([ids[key] for key in columns.pop(old)], np.int64)
+    if n_unpaid := saved.pop("n_unpaid", 0):
+        columns.setdefault("earned", np.zeros(stored, np.float32))[np.arange(end - n_unpaid, end) % size] = (
+            np.nan
+        )
+    for name in ("n_steps", "gamma", "recent_fraction", "recent_steps", "distinct_fraction"):
+        saved.pop(name, None)
+    keys = {own: key for key, own in ids.items()}
+    saved.update(columns=columns, keys=keys, action_levels=3, format_version=BUFFER_FORMAT)
 
 
 def upgrade_ppo(saved: dict[str, Any]) -> None:

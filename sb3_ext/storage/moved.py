@@ -11,6 +11,7 @@ from typing import Any
 # The module that a file names, and the one that has its classes today.
 MOVED = {
     "sb3_ext.agents.extractors": "sb3_ext.networks.extractors",
+    "sb3_ext.buffers": "sb3_ext.replay.buffer",
     "sb3_ext.networks": "sb3_ext.networks.layers",
 }
 

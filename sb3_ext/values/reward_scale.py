@@ -1,10 +1,12 @@
 """The task's rewards, centred and in units of the largest, so that one setting suits any task."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
-from torch import nn
+
+from sb3_ext.compiled.jit import kernel
+from sb3_ext.parts import Saved
 
 # A loss counts towards the unit only up to this many times the rewards that are at stake.
 MAX_LOSS_RATIO = 10
@@ -20,13 +22,14 @@ HOPED_REWARD, HOPED_REWARD_WITH_COSTS = 1.0, 15.0
 MOST_HOPED_STEPS = 150
 
 
-def centred(rewards: Any, ended: Any, base: float, gamma: float) -> Any:
+@kernel
+def centred(reward: float, ended: bool, base: float, gamma: float) -> float:
     """r - base, where an ending also gives up the ``base`` of every step that would have followed.
 
     Every policy's value falls by base / (1 - gamma), so the best one is the same. With a base of -1,
     "-1 a step until the goal" becomes one reward at the goal.
     """
-    return rewards - base - ended * (base * gamma / (1 - gamma)) if base else rewards
+    return reward - base - ended * (base * gamma / (1 - gamma)) if base else reward
 
 
 def centre_of(rewards: np.ndarray, ended: np.ndarray, gamma: float) -> float:
@@ -51,7 +54,7 @@ def value_bounds(going: list[float], ending: list[float], gamma: float) -> tuple
     return low, max([0, *going]) / (1 - gamma) + max([0, *ending])
 
 
-class RewardScale(nn.Module):
+class RewardScale(Saved):
     """Follows the rewards seen. A value v means ``unit`` v + ``offset`` in rewards.
 
     :ivar unit: the largest centred reward's size, but for a loss that would make all others vanish. It is 0
@@ -59,74 +62,65 @@ class RewardScale(nn.Module):
     :ivar linear_range: as ``targets.expanded`` takes it. It is finite only if there is such a loss
     """
 
-    SAVED: tuple[str, ...] = ("base", "typical", "smallest", "least_steps")
+    SAVED: ClassVar[tuple[str, ...]] = ("base", "typical", "smallest", "least_steps", "gamma", "extremes")
     least_steps: float = LEAST_STEPS
 
     def __init__(self) -> None:
-        super().__init__()
         self.base = self.unit = self.offset = self.typical = 0.0
         self.linear_range = self.smallest = math.inf
         self.bounds = 0.0, 0.0
-        self._gamma = 0.0
-        self._extremes: list[list[float]] = [[], []]  # of steps that go on, and of endings
+        self.gamma = 0.0  # that the unit was settled for, or NaN if it is due
+        self.extremes: list[list[float]] = [[], []]  # of steps that go on, and of endings
 
     @property
     def pays_on_the_way(self) -> bool:
         """Whether a step that did not end its episode has paid more than the base, so that a loop might."""
-        return any(reward > self.base for reward in self._extremes[0])
+        return any(reward > self.base for reward in self.extremes[0])
 
     def start(self, rewards: np.ndarray, ended: np.ndarray, gamma: float, centre: bool) -> None:
         """Take in the warm-up's rewards."""
         self.typical = np.median(abs(rewards[~ended])).item() if not ended.all() else 0.0
-        self.base = centre_of(rewards, ended, gamma) if centre else 0.0
+        self.base, self.gamma = centre_of(rewards, ended, gamma) if centre else 0.0, math.nan
 
-    def note(self, reward: float, ended: bool) -> None:
-        extremes = self._extremes[ended]
-        if not (extremes and extremes[0] <= reward <= extremes[1]):
-            extremes[:] = min([reward, *extremes]), max([reward, *extremes])
-            self._gamma = math.nan
-        if 0 < abs(reward) < self.smallest:
-            self.smallest, self._gamma = abs(reward), math.nan
-
-    def note_all(self, rewards: np.ndarray, ended: np.ndarray) -> None:
-        for is_ending in (False, True):
-            if len(own := rewards[ended == is_ending]):
-                self.note(own.min().item(), is_ending)
-                self.note(own.max().item(), is_ending)
+    def note(self, extremes: list[list[float]], smallest: float) -> None:
+        """Take in the least and the most that steps which go on, and which terminate, have paid."""
+        for own, (least, most) in zip(self.extremes, extremes, strict=True):
+            if least <= most and not (own and own[0] <= least and most <= own[1]):
+                own[:], self.gamma = (min([least, *own]), max([most, *own])), math.nan
+        if smallest < self.smallest:
+            self.smallest, self.gamma = smallest, math.nan
 
     def settle(self, gamma: float) -> float:
         """Take in what was noted. Returns the factor by which values must change to keep their meaning."""
-        if gamma == self._gamma:
+        if gamma == self.gamma:
             return 1.0
-        self._gamma, before = gamma, self.unit
+        self.gamma, before = gamma, self.unit
         self.base = base = self.base if gamma < 1 else 0.0
         self.offset = base and base / (1 - gamma)
-        seen = [(reward, ended) for ended in (0, 1) for reward in self._extremes[ended]]
+        seen = [(reward, ended) for ended in (False, True) for reward in self.extremes[ended]]
         floor = -MAX_LOSS_RATIO * max([self.smallest, self.typical, *(reward for reward, _ in seen)])
         self.linear_range = LINEAR_RANGE if any(reward < floor for reward, _ in seen) else math.inf
         sizes = [abs(centred(max(reward, floor), ended, base, gamma)) for reward, ended in seen]
         self.unit = max([self._least_unit(), *sizes])
         if not self.unit:
             return 1.0
-        going, ending = ([centred(r, ended, base, gamma) for r in self._extremes[ended]] for ended in (0, 1))
-        low, high = value_bounds(going, ending, gamma)
-        self.bounds = low / self.unit, high / self.unit
+        self.bounds = self.bounds_given(self.extremes)
         return before / self.unit if before else 1.0
 
-    def scaled(self, rewards: np.ndarray, ended: np.ndarray) -> np.ndarray:
-        return (centred(rewards.astype(float), ended, self.base, self._gamma) / self.unit).astype(np.float32)
+    def bounds_given(self, extremes: list[list[float]]) -> tuple[float, float]:
+        """``value_bounds`` in units, for rewards of steps that go on and of those that terminate."""
+        going, ending = (
+            [centred(r, ended, self.base, self.gamma) for r in extremes[ended]] for ended in (False, True)
+        )
+        low, high = value_bounds(going, ending, self.gamma)
+        return low / self.unit, high / self.unit
 
     def _least_unit(self) -> float:
-        return self.least_steps * (max([self.base, *self._extremes[0]]) - self.base)
+        return self.least_steps * (max([self.base, *self.extremes[0]]) - self.base)
 
-    def get_extra_state(self) -> dict[str, Any]:
-        state = {name: getattr(self, name) for name in self.SAVED}
-        return state | {"gamma": self._gamma, "extremes": [list(part) for part in self._extremes]}
-
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        for name in self.SAVED:
-            setattr(self, name, state[name])
-        self._extremes, self._gamma = [list(part) for part in state["extremes"]], math.nan
+    def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
+        super().load_state_dict(state)
+        self.gamma = math.nan
         self.settle(state["gamma"])
 
 
@@ -136,27 +130,25 @@ class PriorScale(RewardScale):
     Rewards are centred only after the search, since where steps cost, a value of zero is itself hopeful.
     """
 
-    SAVED = (*RewardScale.SAVED, "ordinary", "most_hoped_steps", "is_searching")
-    ordinary = 0.0
+    SAVED = (*RewardScale.SAVED, "most_hoped_steps", "is_searching")
     most_hoped_steps: float = MOST_HOPED_STEPS
     is_searching = True
 
     def start(self, rewards: np.ndarray, ended: np.ndarray, gamma: float, centre: bool) -> None:
         super().start(rewards, ended, gamma, centre=False)
-        self.ordinary = self.typical
 
     def end_search(self, rewards: np.ndarray, ended: np.ndarray, gamma: float, centre: bool) -> None:
         """From now on the unit suits the rewards that were found, and the centre these latest ones."""
-        self.is_searching, self._gamma = False, math.nan
+        self.is_searching, self.gamma = False, math.nan
         self.base = centre_of(rewards, ended, gamma) if centre else 0.0
 
     def _least_unit(self) -> float:
         if not self.is_searching:
             return max(self.smallest, super()._least_unit())
-        going, ending = self._extremes
+        going, ending = self.extremes
         hoped = HOPED_REWARD_WITH_COSTS if min([0, *going]) < 0 else HOPED_REWARD
         largest = max([0, *map(abs, going)]) or max([0, *map(abs, ending)]) or math.inf
         # An ordinary reward that happens to fall on the last step is no goal.
         has_reached_goal = max([0, *ending]) > max([0, *going])
         hoped = 0 if has_reached_goal else min(hoped, self.most_hoped_steps * largest)
-        return max(ORDINARY_STEPS * self.ordinary, hoped)
+        return max(ORDINARY_STEPS * self.typical, hoped)

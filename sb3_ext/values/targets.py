@@ -1,73 +1,79 @@
-"""Temporal-difference targets and losses, as pure functions of (batch, members, actions) tensors.
+"""Temporal-difference targets and losses, as pure functions of (batch, members, outputs) tensors.
 
-These are the definition. ``compiled/update.py`` computes the same in one loop.
+These are the definition. ``compiled/errors.py`` computes the same in one loop.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 import torch as th
 from torch.nn import functional as F
 
+from sb3_ext.compiled.batch import Backup
+
 # exp() of more than this would leave no room in a float32 for sums of its results.
 MAX_EXPONENT = 50.0
+# An action within this share of the best counts as greedy, since a mean over heads is rounded.
+TIE = 1e-6
 
 
 class Steps(NamedTuple):
-    """A batch of transitions, as arrays or as tensors. ``rows`` are places in a batch of observations."""
+    """A ``Batch``, which describes these, as tensors."""
 
-    rows: Any  # (n,)
-    next_rows: Any  # (n,)
-    actions: Any  # (n,)
-    rewards: Any  # (n, 1) or (n, members)
-    discounts: Any  # (n,): 0 after a real ending
-    follows: Any = None  # (n,): whether the next entry is this transition's successor
-    optimism: Any = None  # (n, actions) or (n, 1): added to Q(s', .) inside the max
-    costs: Any = None  # (n,): the share of a positive target that is taken off
-    masks: Any = None  # (n, members): 1 where a member learns from the transition
-
-
-class Backup(NamedTuple):
-    """How targets are built from ``Steps``."""
-
-    double_q: bool
-    advantage_coef: float
-    huber: bool
-    unbiased: bool = False  # along a run, ``unbiased_targets``, or else the optimistic backup
-    trace: float = 0.0
-    cut_trace: float = 0.0
-    imitation: float = 0.0
-    low: float = -th.inf  # V(s') is clipped to these
-    high: float = th.inf
-    linear_range: float = th.inf  # see ``expanded``
+    heads: Sequence[int]
+    rows: th.Tensor
+    next_rows: th.Tensor
+    actions: th.Tensor
+    rewards: th.Tensor
+    discounts: th.Tensor
+    follows: th.Tensor
+    optimism: th.Tensor
+    costs: th.Tensor
+    masks: th.Tensor
+    legal: th.Tensor
+    next_legal: th.Tensor
 
 
 def taken(values: th.Tensor, actions: th.Tensor) -> th.Tensor:
-    """Q(s, a) for each row's action. Returns (batch, members)."""
-    return values.take_along_dim(actions[:, None, None], dim=2)[:, :, 0]
+    """Q(s, a), shaped (batch, members): the mean of the outputs in ``actions``, shaped (batch, heads)."""
+    return values.take_along_dim(actions[:, None], dim=2).mean(2)
 
 
-def next_value(
-    target_values: th.Tensor, online_values: th.Tensor | None = None, optimism: th.Tensor | None = None
-) -> th.Tensor:
-    """V(s') = max_a (Q_target + optimism)(s', a), for each member. Returns (batch, members).
+def best_value(values: th.Tensor, chooser: th.Tensor, legal: th.Tensor, heads: Sequence[int]) -> th.Tensor:
+    """V(s) = Q(s, a), for the legal a that maximises ``chooser``. Returns (batch, members).
 
-    With ``online_values`` (double Q), the action is the one that maximises Q_online + optimism.
+    With the online network as the chooser of the target network's values, this is double Q.
     """
-    extra = 0 if optimism is None else optimism[:, None]
-    if online_values is None:
-        return (target_values + extra).amax(2)
-    chosen = (online_values + extra).argmax(2, keepdim=True)
-    return (target_values + extra).take_along_dim(chosen, dim=2)[:, :, 0]
+    scores = chooser.masked_fill(~legal[:, None], -th.inf)
+    best = [start + scores[:, :, start:end].argmax(2) for start, end in pairwise(heads)]
+    return values.take_along_dim(th.stack(best, dim=2), dim=2).mean(2)
+
+
+def action_gap(values: th.Tensor, steps: Steps) -> th.Tensor:
+    """V(s) - Q(s, a). Advantage learning takes a share of it off the target (Bellemare et al. 2016)."""
+    return best_value(values, values, steps.legal, steps.heads) - taken(values, steps.actions)
+
+
+def without_gaps(values: th.Tensor, advantage_coef: float, heads: Sequence[int]) -> th.Tensor:
+    """For each output, Q of that choice with every other head at its best.
+
+    Advantage learning arrives at V - (V - Q) / (1 - advantage_coef), which this undoes.
+    """
+    parts = [values[..., start:end] for start, end in pairwise(heads)]
+    tops = [part.amax(-1, keepdim=True) for part in parts]
+    gaps = th.cat([top - part for top, part in zip(tops, parts, strict=True)], dim=-1)
+    return (sum(tops) - (1 - advantage_coef) * gaps) / len(parts)
 
 
 def moved_towards(values: th.Tensor, actions: th.Tensor, later: th.Tensor, traces: th.Tensor) -> th.Tensor:
     """Q(s', a') += trace (y' - Q(s', a')), for the action a' that was taken and its target y'.
 
-    The max over the result is the optimistic backup: good news travels back along a run, and the
+    The max over the result is the optimistic backup: good news travels back along a sequence, and the
     results of a bad action do not.
     """
-    shift = traces.view(len(later), -1) * (later - taken(values, actions))
-    return values + shift[:, :, None] * F.one_hot(actions, values.shape[2])[:, None]
+    shift = traces[:, None] * (later - taken(values, actions))
+    return values + shift[:, :, None] * F.one_hot(actions, values.shape[2]).sum(1, keepdim=True)
 
 
 def expanded(outputs: th.Tensor, linear_range: float) -> th.Tensor:
@@ -89,37 +95,30 @@ def td_target(rewards: th.Tensor, discounts: th.Tensor, next_values: th.Tensor) 
     return rewards + discounts[:, None] * next_values
 
 
-def action_gaps(values: th.Tensor) -> th.Tensor:
-    """max_b Q(s, b) - Q(s, a). Advantage learning takes a share of it off the target."""
-    return values.amax(-1, keepdim=True) - values
-
-
-def without_gaps(values: th.Tensor, advantage_coef: float) -> th.Tensor:
-    """Q, given what advantage learning arrives at: V - (V - Q) / (1 - advantage_coef)."""
-    return values + advantage_coef * action_gaps(values)
-
-
 def optimistic_targets(
     online: th.Tensor, old: th.Tensor, steps: Steps, backup: Backup, length: int
 ) -> th.Tensor:
-    """Each transition's y, shaped (n, members), for runs of up to ``length`` transitions.
+    """y = r + discount max (Q + optimism)(s', .), shaped (n, members), for sequences of up to ``length``.
 
-    A target depends on the next one in its run, so each pass settles one more from each run's end.
+    A target depends on the next one in its sequence, so each pass settles one more from each one's end.
     """
-    after, chooser = old[steps.next_rows], online[steps.next_rows] if backup.double_q else None
-    wanted = td_target(steps.rewards, steps.discounts, next_value(after, chooser, steps.optimism))
-    for _ in range(length - 1):
-        move = steps.actions.roll(-1), wanted.roll(-1, 0), backup.trace * steps.follows
-        moved = None if chooser is None else moved_towards(chooser, *move)
-        value = next_value(moved_towards(after, *move), moved, steps.optimism)
-        wanted = td_target(steps.rewards, steps.discounts, value)
+    after, chooser = old[steps.next_rows], (online if backup.double_q else old)[steps.next_rows]
+    optimism, next_actions = steps.optimism[:, None], steps.actions.roll(-1, 0)
+    wanted = steps.rewards
+    for n_settled in range(length):
+        traces = backup.trace * steps.follows * (n_settled > 0)
+        hopes = moved_towards(after, next_actions, wanted.roll(-1, 0), traces) + optimism
+        choices = moved_towards(chooser, next_actions, wanted.roll(-1, 0), traces) + optimism
+        wanted = td_target(
+            steps.rewards, steps.discounts, best_value(hopes, choices, steps.next_legal, steps.heads)
+        )
     return wanted
 
 
 def unbiased_targets(
     online: th.Tensor, old: th.Tensor, steps: Steps, backup: Backup, length: int
 ) -> th.Tensor:
-    """y = r + discount (V(s') + c (y' - Q(s', a'))), shaped (n, members), for runs of up to ``length``.
+    """y = r + discount (V(s') + c (y' - Q(s', a'))), shaped (n, members), for sequences of up to ``length``.
 
     This is Q(lambda) with off-policy corrections (Harutyunyan et al. 2016). c is ``trace`` if a' was greedy
     and else ``cut_trace``. Since c does not depend on how a' turned out, and y' - Q(s', a') averages to zero
@@ -129,29 +128,30 @@ def unbiased_targets(
     favour luck, so an agent lets it fade.
     """
     after, here = old[steps.next_rows], old[steps.rows]
-    value = next_value(after, online[steps.next_rows] if backup.double_q else None)
-    is_greedy = taken(after, steps.actions.roll(-1)) >= value
-    # A member's run stops at a transition that is masked from it.
-    follows = steps.follows[:, None] * (1 if steps.masks is None else steps.masks.roll(-1, 0))
+    value = best_value(
+        after, online[steps.next_rows] if backup.double_q else after, steps.next_legal, steps.heads
+    )
+    is_greedy = taken(after, steps.actions.roll(-1, 0)) >= value - TIE * value.abs()
+    # A member's sequence stops at a transition that is masked from it.
+    follows = steps.follows[:, None] * steps.masks.roll(-1, 0)
     traces = th.where(is_greedy, backup.trace, backup.cut_trace) * follows
     imitation = backup.imitation * follows * ~is_greedy
-    expected = taken(without_gaps(here, backup.advantage_coef), steps.actions)
+    expected = taken(here, steps.actions) + backup.advantage_coef * action_gap(here, steps)
     slopes, wanted = steepness(taken(here, steps.actions), backup.linear_range), expected
     for _ in range(length):
         surprises, excess = (wanted - expected) / slopes, (wanted.roll(-1, 0) - value).clamp(min=0)
         later = value.clamp(backup.low, backup.high) + traces * surprises.roll(-1, 0) + imitation * excess
         wanted = td_target(steps.rewards, steps.discounts, later)
-        if steps.costs is not None:
-            wanted = wanted - steps.costs[:, None] * wanted.clamp(min=0)
+        wanted = wanted - steps.costs[:, None] * wanted.clamp(min=0)
     return wanted
 
 
 def optimistic_errors(
     online: th.Tensor, old: th.Tensor, steps: Steps, backup: Backup, length: int
 ) -> th.Tensor:
-    """Q(s, a) - y, where y loses a share of the target network's action gap (Bellemare et al. 2016)."""
+    """Q(s, a) - y, where y loses a share of the target network's action gap."""
     wanted = optimistic_targets(online.detach(), old, steps, backup, length)
-    wanted = wanted - backup.advantage_coef * taken(action_gaps(old[steps.rows]), steps.actions)
+    wanted = wanted - backup.advantage_coef * action_gap(old[steps.rows], steps)
     return taken(online[steps.rows], steps.actions) - wanted
 
 
@@ -166,7 +166,7 @@ def unbiased_errors(
     online, old = expanded(online, backup.linear_range), expanded(old, backup.linear_range)
     wanted = unbiased_targets(online.detach(), old, steps, backup, length)
     here = online[steps.rows]
-    wanted = wanted - backup.advantage_coef * taken(action_gaps(here.detach()), steps.actions)
+    wanted = wanted - backup.advantage_coef * action_gap(here.detach(), steps)
     values = taken(here, steps.actions)
     return (values - wanted) / steepness(values.detach(), backup.linear_range)
 
@@ -177,6 +177,5 @@ def mean_loss(online: th.Tensor, old: th.Tensor, steps: Steps, backup: Backup, l
     The loss of an error e is e^2, or Huber's: e^2 / 2 up to |e| = 1, and |e| - 1/2 from there.
     """
     errors = (unbiased_errors if backup.unbiased else optimistic_errors)(online, old, steps, backup, length)
-    if steps.masks is not None:
-        errors = errors * steps.masks
+    errors = errors * steps.masks
     return F.huber_loss(errors, th.zeros_like(errors)) if backup.huber else errors.square().mean()

@@ -4,6 +4,7 @@ import pytest
 import torch as th
 
 from sb3_ext import make_agent
+from sb3_ext.acting.actor import scores_of
 from sb3_ext.agents.registry import AGENTS
 from sb3_ext.classic.catalogue import CLASSIC_AGENTS
 
@@ -25,7 +26,7 @@ class Noise(gym.Env):
 
     def step(self, action):
         self.steps += 1
-        return self.observation_space.sample(), float(action == 1), False, self.steps == 7, {}
+        return self.observation_space.sample(), float(np.ravel(action)[0] == 1), False, self.steps == 7, {}
 
 
 @pytest.fixture(params=[name for name in AGENTS if name not in CLASSIC_AGENTS and "ppo" not in name])
@@ -74,3 +75,14 @@ def assert_same():
             np.testing.assert_array_equal(value, second[key], err_msg=key)
 
     return check
+
+
+@pytest.fixture
+def scores():
+    """What each env's actor would choose by, given these observations."""
+
+    def scores(model, observations):
+        model.loop.act(np.asarray(observations), epsilon=0.0)
+        return np.array([scores_of(model.loop.actor, env) for env in range(model.n_envs)])
+
+    return scores

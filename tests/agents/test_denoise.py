@@ -6,7 +6,7 @@ import pytest
 
 from gym_hardexplore import make
 from sb3_ext import make_agent
-from sb3_ext.agents.trackers.denoise import cell_widths, snapped
+from sb3_ext.replay.denoise import cell_widths, snapped
 
 
 def widths_of(series):
@@ -41,12 +41,11 @@ def test_a_noisy_mazes_cells_are_seen_to_repeat(agent, noise, tmp_path):
     model.save_replay_buffer(tmp_path / "buffer")
     loaded = type(model).load(tmp_path / "model", model.get_env())
     loaded.load_replay_buffer(tmp_path / "buffer")
-    buffer, size = loaded.learn(100).replay_buffer, loaded.replay_buffer.keys.size
-    plain = buffer.plain_keys[size : size + 400]
-    assert len(set(buffer.all_keys[size : size + 400])) == 400
-    assert len(set(zip(plain, cells, strict=True))) == len(set(plain)) < 2.5 * len(set(cells))
-    assert buffer.plain_keys[:400].tolist() == list(map(buffer.denoiser, buffer.all_keys[:400]))
-    assert plain.tolist() == model.replay_buffer.plain_keys[size : size + 400].tolist()
+    ring = loaded.learn(100).replay_buffer.ring
+    states = ring.next_states[:400].tolist()
+    assert len(set(ring.next_observations[:400])) == 400
+    assert len(set(zip(states, cells, strict=True))) == len(set(states)) < 2.5 * len(set(cells))
+    assert states == model.replay_buffer.ring.next_states[:400].tolist()
 
 
 @pytest.mark.parametrize(
@@ -54,7 +53,7 @@ def test_a_noisy_mazes_cells_are_seen_to_repeat(agent, noise, tmp_path):
 )
 def test_a_clean_task_is_left_alone(task):
     for seed in range(3):
-        assert make_agent("dqn", gym.make(task), seed=seed, batch_size=8).learn(201).noise_grids == {}
+        assert make_agent("dqn", gym.make(task), seed=seed, batch_size=8).learn(201).noise.grids == {}
 
 
 def test_the_bonus_of_a_cell_is_the_same_under_any_noise_unless_that_is_switched_off():
@@ -72,4 +71,4 @@ def test_the_noise_that_was_found_goes_with_the_parameters(source, tmp_path):
     model.learn(202).save(tmp_path / "model")
     other.set_parameters(tmp_path / "model" if source == "file" else model.get_parameters())
     view = env.reset(seed=5)[0]
-    assert other.noise_grids and other.bonus_values(view) == pytest.approx(model.bonus_values(view))
+    assert other.noise.grids and other.bonus_values(view) == pytest.approx(model.bonus_values(view))

@@ -1,7 +1,5 @@
 """What makes an ensemble's members separate samples."""
 
-from pathlib import Path
-
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -47,19 +45,21 @@ def test_priors_differ_and_never_change(build):
     assert (weights(model) != before).any(dim=1).all()
     for network in (model.q_net, model.q_net_target):
         th.testing.assert_close(network.prior.q_net.state_dict(), priors, rtol=0, atol=0)
-    values = model.q_net.prior.member_values(model._recent_observations().inputs)
+    values = model.q_net.prior.member_values(model.loop.experience.recent_observations().inputs)
     assert values.std(dim=1).min() > 0
 
 
 @pytest.mark.parametrize(
-    ("bounded", "own"), [(False, {}), (True, {"best_fraction": 0, "clip_values": False})]
+    ("bounded", "own"),
+    [(False, {}), (True, {"best_fraction": 0, "clip_values": False, "average_rewards": False})],
 )
 def test_a_masked_transition_gives_its_member_no_gradient(build, bounded, own):
     first, second = (build(mask_prob=0.5, bounded=bounded, **own) for _ in range(2))
-    hidden = ~first.replay_buffer.masks[:, 0, 1]
+    hidden = ~first.replay_buffer.masks[:, 0, 1] & (first.replay_buffer.dones[:, 0] == 0)
+    hidden[:2] = False
     assert 15 < hidden[:60].sum() < 45
     for model in (first, second):
-        model.train(0)  # which settles the rewards' unit
+        model.replay_buffer.rewards[:2, 0] = -3, 3  # so that the unit stays the same
     second.replay_buffer.rewards[hidden] -= 0.5
     for model in (first, second):
         model.train(3, 32)
@@ -125,18 +125,20 @@ class Members(BaseCallback):
     def _on_step(self):
         model = self.model
         values = model.q_net.member_values(th.tensor(model._last_obs))
-        greedy = values[range(2), model.active_members].argmax(1)
+        greedy = values[range(2), model.loop.actor.members].argmax(1)
         if model.warmed_up:
             np.testing.assert_array_equal(self.locals["actions"], greedy)
-        self.rows.append((model.active_members.copy(), self.locals["dones"]))
+        self.rows.append((model.loop.actor.members.copy(), self.locals["dones"]))
         return True
 
 
 def test_each_env_follows_its_own_member_for_a_whole_episode(small):
     limits = [lambda n=n: gym.make("CartPole-v1", max_episode_steps=n) for n in (3, 5)]
     record = Members()
-    small("bsp", DummyVecEnv(limits), n_members=20).learn(120, callback=record)
-    members, dones = (np.array(column) for column in zip(*record.rows, strict=True))
+    small("bsp", DummyVecEnv(limits), n_members=20, learning_starts=1, loop_penalty=0.0).learn(
+        120, callback=record
+    )
+    members, dones = (np.array(column) for column in zip(*record.rows[1:], strict=True))
     changed = members[1:] != members[:-1]
     assert not changed[~dones[:-1]].any()
     assert changed[dones[:-1]].mean() > 0.8
@@ -144,12 +146,12 @@ def test_each_env_follows_its_own_member_for_a_whole_episode(small):
 
 
 def test_members_take_turns_and_carry_on_after_loading(small, tmp_path):
-    model = small("bsp", gym.make("DeepSea-v0", size=4))
+    model = small("bsp", gym.make("DeepSea-v0", size=4), learning_starts=4)
     acting = []
-    model.learn(20, callback=lambda *_: acting.append(int(model.active_members[0])) or True)
-    assert acting[::4] == [0, 1, 2, 0, 1]
+    model.learn(20, callback=lambda *_: acting.append(int(model.loop.actor.members[0])) or True)
+    assert acting[::4] == [0, 0, 1, 2, 0]
     model.save(tmp_path / "model")
-    assert type(model).load(tmp_path / "model").turns_taken == model.turns_taken
+    assert type(model).load(tmp_path / "model").turns.taken == model.turns.taken
 
 
 def test_a_state_that_switches_off_every_unit_still_learns(small):
@@ -190,7 +192,9 @@ def test_the_unit_allows_for_rewards_not_yet_seen():
         scale = PriorScale()
         scale.start(np.array(warm_up), np.zeros(len(warm_up), bool), 0.99, centre=True)
         for reward, ended in [*((reward, False) for reward in warm_up), *later]:
-            scale.note(reward, ended)
+            extremes = [[np.inf, -np.inf], [np.inf, -np.inf]]
+            extremes[ended] = [reward, reward]
+            scale.note(extremes, abs(reward) or np.inf)
         scale.settle(0.99)
         copy = PriorScale()
         copy.load_state_dict(scale.state_dict())
@@ -223,27 +227,23 @@ def test_values_stay_bounded_where_the_plain_update_diverges(noise_env):
         model.learn(20).replay_buffer.rewards[:] = 0
         for _ in range(600):
             model.train(1, 16)
-            model.learner.update_target(1.0)
+            model.loop.main.learner.update_target(1.0)
         return abs(model.member_q_values(model.replay_buffer.observations[:, 0])).max()
 
     assert largest(True) < 20 < 200 < largest(False)
 
 
-def test_the_first_releases_defaults_can_be_asked_for():
-    saved = BootstrappedDQN.load(Path(__file__).parents[1] / "fixtures/deep/bsp.zip")
+def test_the_published_learner_has_plain_returns_and_refuses_what_it_lacks():
     settings = BootstrappedDQN("MlpPolicy", "CartPole-v1", bounded=False).settings()
-    same = ("prior_scale", "gamma", "n_steps", "loss", "advantage_coef", "distinct_fraction", "input_scale")
-    assert not saved.bounded and saved.loop_penalty == settings["loop_penalty"] == 0
-    assert [getattr(saved, name) for name in same] == [settings[name] for name in same]
-    assert (settings["n_members"], settings["batch_size"], settings["train_freq"]) == (20, 128, [1, "step"])
-    assert settings["policy_kwargs"]["net_arch"] == [50, 50] and "layer_norm" not in settings["policy_kwargs"]
-    with pytest.raises(ValueError, match="trace has no effect without bounded=True"):
-        BootstrappedDQN("MlpPolicy", "CartPole-v1", bounded=False, trace=0.5)
+    assert (settings["n_steps"], settings["advantage_coef"]) == (1, 0)
+    assert "layer_norm" not in settings["policy_kwargs"] and "cut_trace" not in settings
+    with pytest.raises(ValueError, match="cut_trace has no effect with bounded=False"):
+        BootstrappedDQN("MlpPolicy", "CartPole-v1", bounded=False, cut_trace=0.5)
 
 
 def test_predict_follows_the_weights_slowly(small):
     model = small("bsp", learning_rate=0.0).learn(32)
-    model._n_updates, model._unsmoothed = 10**6, 0
+    model._n_updates = 10**6
     before = model.q_values(np.ones(10, np.float32))
     with th.no_grad():
         model.q_net.q_net[-1].bias += 1

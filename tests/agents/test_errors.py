@@ -10,9 +10,19 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 from sb3_ext import Bonus, make_agent
 
 
-def test_continuous_actions(name):
-    with pytest.raises(ValueError, match="needs a discrete action space, and this one is continuous"):
-        make_agent(name, "Pendulum-v1")
+@pytest.mark.parametrize(
+    ("space", "message"),
+    [
+        (gym.spaces.Box(-np.inf, 1, (2,)), "must be bounded"),
+        (gym.spaces.Tuple([gym.spaces.Discrete(2)]), "must be Discrete, MultiDiscrete"),
+        (gym.spaces.Discrete(10**9), "the limit is 65,536"),
+    ],
+)
+def test_actions_that_no_network_can_rank(name, noise_env, space, message):
+    env = noise_env(gym.spaces.Discrete(2))
+    env.action_space = space
+    with pytest.raises(ValueError, match=message):
+        make_agent(name, env)
 
 
 @pytest.mark.parametrize(
@@ -45,7 +55,7 @@ def test_bad_settings(agent, settings, message):
 
 def test_a_buffer_of_images_that_cannot_fit_is_refused_before_the_first_step(small, noise_env):
     model = small("dqn", noise_env(gym.spaces.Box(0, 255, (999, 999), np.uint8)), buffer_size=5_000_000)
-    with pytest.raises(ValueError, match=r"5,000,000 transitions needs 4,99\d\.\d GB"):
+    with pytest.raises(ValueError, match=r"5,000,000 transitions needs 5,6\d\d\.\d GB"):
         model.learn(10)
     assert model.num_timesteps == 0
 
@@ -63,10 +73,6 @@ def test_non_finite_data_is_named_and_never_stored(small, value, wrap, kind, end
             return observation + np.float32(value), reward, ends, False, {}
 
     model = small("approx-rnd", wrap(DummyVecEnv([lambda: Spoiled(gym.make("CartPole-v1"))])))
-    if ends and wrap is VecNormalize and value == np.inf:
-        # VecNormalize clips an episode's last observation before any agent sees it.
-        assert np.isfinite(model.learn(5).replay_buffer.next_observations).all()
-        return
     with pytest.raises(ValueError, match=f"NaN or infinite {kind} at step 1"):
         model.learn(5)
     assert model.replay_buffer.size() == 0

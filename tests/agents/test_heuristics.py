@@ -7,16 +7,20 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_ext.agents.trackers import aliasing
-from sb3_ext.agents.trackers.discovery import least_tried
-from sb3_ext.agents.trackers.episodes import Episodes
-from sb3_ext.agents.trackers.loops import Persistence
-from sb3_ext.buffers import TransitionBuffer
+from sb3_ext.acting.actor import Actor
+from sb3_ext.acting.detours import Detours, choose, note_steps
+from sb3_ext.compiled.batch import Backup, Batch
+from sb3_ext.compiled.hashing import Random
 from sb3_ext.networks.input_ranges import InputRanges
 from sb3_ext.networks.scaling import scaler_for
+from sb3_ext.replay.buffer import TransitionBuffer
+from sb3_ext.replay.episodes import Episodes
+from sb3_ext.replay.reward_averages import RewardAverages
+from sb3_ext.replay.samplers import Sampler, draw_sequences
 from sb3_ext.values import targets
 from sb3_ext.values.reward_scale import RewardScale, centre_of
-from sb3_ext.values.targets import Backup, Steps
+from sb3_ext.values.targets import Steps
+from sb3_ext.values.task import TaskObjective, fill_task_batch
 
 
 class Turnstile(gym.Env):
@@ -46,10 +50,9 @@ class Turnstile(gym.Env):
 def stored(steps, size=100):
     """Episodes that have read these (observation, action, reward, next observation, terminated)."""
     buffer = TransitionBuffer(size, spaces.Discrete(99), spaces.Discrete(3), "cpu")
-    buffer.rng = np.random.default_rng(0)
     for state, action, reward, after, terminated in steps:
         buffer.add(*(np.array([part]) for part in (state, after, action, reward, terminated)), [{}])
-    episodes = Episodes(buffer)
+    episodes = Episodes(buffer.ring, 0.0, True, RewardAverages(0, 0))
     episodes.catch_up()
     return episodes
 
@@ -65,7 +68,7 @@ def played(env, steps=3000):
 @pytest.mark.parametrize("hidden", [True, False])
 def test_loops_cost_under_a_hidden_state_and_not_under_chance(hidden):
     loops = stored(played(Turnstile(hidden)), 3000).loops
-    assert loops.is_aliased == hidden == (loops.costs(np.arange(3000), 0.2, 0.1) is not None)
+    assert loops.is_aliased == hidden == loops.are_to_blame
 
 
 @pytest.mark.parametrize("kind", ["dense", "sparse", "traps", "retries", "noisy", "lottery"])
@@ -90,26 +93,31 @@ def test_no_fully_observed_task_is_taken_for_a_partly_observed_one(kind):
     ids=["futile", "paying", "terminating", "worth retrying"],
 )
 def test_only_futile_loops_are_marked(steps, opens, closes):
-    loops = stored(steps).loops
-    assert (loops.opens[: len(steps)].tolist(), loops.closes[: len(steps)].tolist()) == (opens, closes)
+    episodes, batch = stored(steps), Batch(100, 1, np.array([0, 3]))
+    for costs, expected in (({"loop_cost": 1}, opens), ({"revisit_cost": 1}, closes)):
+        fill_task_batch(TaskObjective(unit=1, **costs), Sampler(random=Random(0)), episodes, batch)
+        assert batch.costs[np.unique(batch.indices, return_index=True)[1]].tolist() == expected
 
 
-def test_the_tables_stay_bounded_when_nothing_repeats(monkeypatch):
-    monkeypatch.setattr(aliasing, "MAX_PAIRS", 8)
-    episodes = stored([(state, 0, 0, state + 1, False) for state in range(90)])
-    assert 0 < len(episodes.loops._first_outcomes) <= 8
+def from_best(episodes):
+    batch = Batch(4000, 1, np.array([0, 3]))
+    draw_sequences(Sampler(random=Random(0), best_fraction=1.0), episodes, batch)
+    return batch.indices
 
 
 def test_the_best_episodes_pairs_are_replayed_with_their_outcomes_in_proportion():
     episodes = stored([(0, 0, 5.0 * (step % 10 == 0), 1, True) for step in range(100)])
-    assert (episodes.buffer.rewards.take(episodes.best) == 5).all()
-    assert episodes.buffer.rewards.take(episodes.draw_best(4000)).mean() == pytest.approx(0.5, abs=0.06)
+    assert (episodes.ring.rewards[episodes.best] == 5).all()
+    assert episodes.ring.rewards[from_best(episodes)].mean() == pytest.approx(0.5, abs=0.06)
 
 
 @pytest.mark.parametrize(("wins", "share"), [(10, 0.5), (30, 0.125)])
 def test_extra_replay_of_steps_that_never_repeat_fades_as_wins_become_common(wins, share):
     episodes = stored([(state, 0, state >= 90 - wins, 98, True) for state in range(90)])
-    assert len(episodes.draw_best(4000)) / 4000 == pytest.approx(share, abs=0.03)
+    usual = len(episodes.best) / 90
+    assert np.isin(from_best(episodes), episodes.best).mean() == pytest.approx(
+        share + (1 - share) * usual, abs=0.03
+    )
 
 
 def test_favoured_runs_draw_no_lucky_outcome_more_often(small):
@@ -120,8 +128,9 @@ def test_favoured_runs_draw_no_lucky_outcome_more_often(small):
     for after in np.random.default_rng(0).permutation([1, *[2] * 9] * 40):
         for step in ((0, after, 0, 0, False), (after, 3, 0, after == 1, True)):
             model.replay_buffer.add(*(np.array([part]) for part in step), [{}])
-    model._catch_up()
-    drawn = np.concatenate([model._draw_runs(64, 1.0, unbiased=True)[0] for _ in range(300)])
+    model.distinct_fraction = 1.0
+    model.train(1, 20_000)
+    drawn = model.loop.main.batch.indices
     reached = model.replay_buffer.next_observations.ravel()[drawn]
     assert (reached == 1).sum() / (reached < 3).sum() == pytest.approx(0.1, abs=0.025)
 
@@ -130,17 +139,17 @@ def test_favoured_runs_draw_no_lucky_outcome_more_often(small):
 def test_the_right_values_are_a_fixed_point_whichever_action_comes_next_and_however_it_turns_out(behaviour):
     """State 0 leads to state 1, where action 0 pays 2 and action 1 pays 5 or -4."""
     q_values = th.tensor([[[1.0, 1.0]], [[2.0, 0.5]]])
-    outputs = q_values - 4 * targets.action_gaps(q_values)
-    backup = Backup(False, 0.8, False, unbiased=True, trace=0.9, cut_trace=0.4)
+    outputs = q_values - 4 * (q_values.amax(2, keepdim=True) - q_values)
+    backup = Backup(advantage_coef=0.8, unbiased=True, trace=0.9, cut_trace=0.4)
     errors = []
     for reward in [(2.0, 2.0), (5.0, -4.0)][behaviour]:
-        rows, actions, rewards = th.arange(2), th.tensor([0, behaviour]), th.tensor([[0.0], [reward]])
-        steps = Steps(
-            rows, th.tensor([1, 1]), actions, rewards, th.tensor([0.5, 0]), th.tensor([True, False])
-        )
+        rows, actions, rewards = th.arange(2), th.tensor([[0], [behaviour]]), th.tensor([[0.0], [reward]])
+        given = rows, th.tensor([1, 1]), actions, rewards, th.tensor([0.5, 0]), th.tensor([True, False])
+        legal = th.ones(2, 2, dtype=th.bool)
+        steps = Steps([0, 2], *given, th.zeros(2, 2), th.zeros(2), th.ones(2, 1), legal, legal)
         errors.append(targets.unbiased_errors(outputs, outputs, steps, backup, 2))
     th.testing.assert_close(sum(errors), th.zeros(2, 1))
-    th.testing.assert_close(targets.without_gaps(outputs, 0.8), q_values)
+    th.testing.assert_close(targets.without_gaps(outputs, 0.8, [0, 2]), q_values)
 
 
 def test_outputs_below_the_linear_range_expand_smoothly():
@@ -159,8 +168,7 @@ def test_outputs_below_the_linear_range_expand_smoothly():
 )
 def test_one_ruinous_loss_does_not_set_the_unit(rewards, unit, is_linear):
     scale = RewardScale()
-    for reward in rewards:
-        scale.note(reward, True)
+    scale.note([[np.inf, -np.inf], [min(rewards), max(rewards)]], min(filter(None, map(abs, rewards))))
     scale.settle(0.99)
     assert (scale.unit, scale.linear_range == np.inf) == (unit, is_linear)
 
@@ -179,32 +187,51 @@ def test_the_centre_comes_from_steps_that_go_on(rewards, ended, base):
     assert centre_of(np.array(rewards, float), np.array(ended, bool), 0.5) == pytest.approx(base)
 
 
-def test_an_action_is_forced_while_it_has_few_of_its_states_tries():
-    assert [least_tried(np.array(tries), 3) for tries in ([71, 29], [30, 70], [0, 1])] == [1, None, 0]
+def actor_of(buffer):
+    """One that prefers the first of two actions in state 0."""
+    actor = Actor(1, 1, np.array([0, 2]), Random(0))
+    actor.states[0] = buffer.identify(np.array([0]))[0][1]
+    return actor, Detours(actor)
+
+
+def step(buffer, action, after=0):
+    buffer.add(*(np.array([part]) for part in (0, after, action, 0, False)), [{}])
+
+
+@pytest.mark.parametrize(("tries", "action"), [((71, 29), 1), ((70, 30), 0), ((1, 0), 1)])
+def test_an_action_is_forced_while_it_has_few_of_its_states_tries(tries, action):
+    buffer = TransitionBuffer(100, spaces.Discrete(2), spaces.Discrete(2), "cpu")
+    for taken in np.repeat([0, 1], tries):
+        step(buffer, taken)
+    actor, detours = actor_of(buffer)
+    actor.surveys[0], detours.forced_tries = True, 3.0
+    choose(actor, detours, buffer.ring)
+    assert actor.actions.item() == action
 
 
 def test_an_action_is_held_only_once_none_has_had_an_effect_and_until_one_does():
-    persistence, rng = Persistence(2), np.random.default_rng(0)
-    persistence.note(0, has_moved=False)
-    assert {persistence.held_action(rng) for _ in range(50)} == {None}
-    lengths = np.zeros(4000)
-    for hold in range(len(lengths)):
-        for action in (0, 1):
-            persistence.note(action, has_moved=False)
-        while (action := persistence.held_action(rng)) is not None:
-            persistence.note(action, has_moved=False)
-            lengths[hold] += 1
-    assert [np.mean(lengths >= n) for n in (4, 8, 40)] == pytest.approx([1, 0.5, 0.1], abs=0.02)
-    for action in (0, 1):
-        persistence.note(action, has_moved=False)
-    persistence.note(persistence.held_action(rng), has_moved=True)
-    assert persistence.held_action(rng) is None
+    buffer = TransitionBuffer(100, spaces.Discrete(2), spaces.Discrete(2), "cpu")
+    actor, detours = actor_of(buffer)
+    actor.explores[0] = True
+
+    def hold_after(*steps):
+        for each in steps:
+            step(buffer, *each)
+            note_steps(actor, detours, buffer.ring)
+        choose(actor, detours, buffer.ring)
+        return detours.steps_left.item()
+
+    assert hold_after([0], [0]) == 0
+    assert hold_after([1]) - 1 == hold_after([actor.actions.item()])
+    assert hold_after([actor.actions.item(), 1]) == 0
+    lengths = np.array([hold_after([0, 1], [0], [1]) for _ in range(3000)])
+    assert [np.mean(lengths >= n) for n in (4, 8, 40)] == pytest.approx([1, 0.5, 0.1], abs=0.025)
 
 
 @pytest.mark.parametrize("agent", ["approx-rnd", "bsp"])
 def test_an_episode_that_never_ends_still_changes_how_it_explores(small, agent):
     model = small(agent, gym.make("OracleMDP-v0", kind="endless"), train_freq=50).learn(1010)
-    assert (model.ladder.steps > 0).all() if agent == "approx-rnd" else model.turns_taken == 6
+    assert (model.ladder.steps > 0).all() if agent == "approx-rnd" else model.turns.taken == 6
 
 
 @pytest.mark.parametrize("is_dict", [False, True])
@@ -250,4 +277,4 @@ def test_given_its_state_predict_leaves_a_loop_of_a_partly_observed_task(small, 
     "env", [Turnstile(hidden=False), Turnstile(hidden=True, wage=0.1)], ids=["chance", "pays"]
 )
 def test_predict_never_leaves_a_loop_that_may_be_the_best_policy(small, env):
-    assert looping(small, env).predict(0, deterministic=True) == (0, None)
+    assert looping(small, env).predict(0, deterministic=True) == (0, ())

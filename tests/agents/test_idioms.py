@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import pickle
 import warnings
 
@@ -25,7 +26,8 @@ SMALL = {"learning_starts": 12, "batch_size": 8, "buffer_size": 500, "train_freq
 @pytest.fixture(params=["stock", "approx-rnd", "approx-rnd-action", "rnd", "bsp"])
 def build(request, small):
     def build(env=None, policy="MlpPolicy", **settings):
-        env = env or gym.make("CartPole-v1")
+        rewards = itertools.cycle([0.0, 0.0, 1.0])  # a wage alone would leave nothing to learn at first
+        env = env or gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda _: next(rewards))
         settings["policy_kwargs"] = {"net_arch": [8, 8]} | settings.get("policy_kwargs", {})
         if request.param == "stock":
             return DQN(policy, env, device="cpu", **SMALL | settings)
@@ -220,14 +222,13 @@ def test_set_parameters_keeps_the_optimisms_scale(small, tmp_path, through):
     source, heir = build().learn(20), build()
     source.save(tmp_path / "model")
     heir.set_parameters(source.get_parameters() if through == "dictionary" else tmp_path / "model")
-    assert heir.optimism_scale == source.optimism_scale == 7
+    assert heir.optimism.scale == source.optimism.scale == 7
 
 
 def test_a_stock_buffer_put_in_later_is_refused(small):
     model = small("dqn")
-    model.replay_buffer = DQN("MlpPolicy", model.get_env(), buffer_size=10).replay_buffer
     with pytest.raises(ValueError, match="must be a TransitionBuffer"):
-        model.learn(1)
+        model.replay_buffer = DQN("MlpPolicy", model.get_env(), buffer_size=10).replay_buffer
 
 
 def test_a_cnn_ensemble_can_be_exported(small):

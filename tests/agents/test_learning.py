@@ -3,13 +3,15 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch as th
 from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import StopTrainingOnMaxEpisodes
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ext import ApproxRNDDQN, BonusDQN, UniqueStateVisitCallback, make_agent
+from sb3_ext.acting.actor import Actor, remember, scores_of
 from sb3_ext.agents import registry
-from sb3_ext.agents.trackers import loops
+from sb3_ext.compiled.hashing import Random
 
 
 def test_a_seed_gives_one_run(name, small, learned_state, assert_same):
@@ -44,7 +46,7 @@ def test_every_agent_trains_a_cnn_on_the_maze_with_no_other_argument(name):
     spec = registry.AGENTS[name]
     paying = gym.wrappers.TransformReward(gym.make("RandomMaze-v0"), lambda _: np.random.rand())
     model = spec.load_class()("CnnPolicy", paying, **spec.settings)
-    firsts = [learner.parameters[0] for learner in model._learners()]
+    firsts = [value.learner.parameters[0] for value in model.loop.values]
     before = [first.clone() for first in firsts]
     model.learn(model.learning_starts + 3 * model.train_freq.frequency)
     for first, initial in zip(firsts, before, strict=True):
@@ -74,44 +76,45 @@ def test_logged_returns_hold_no_bonus(small):
     assert (model.replay_buffer.rewards[:100] == 1).all()
 
 
-def test_thompson_acts_on_one_signed_error_for_a_whole_episode(small):
-    model = small("approx-rnd-thompson", loop_penalty=0.0, action_coef=2.0, bonus_kwargs={"k": 16})
+def test_thompson_acts_on_one_signed_error_for_a_whole_episode(small, scores):
+    model = small(
+        "approx-rnd-thompson", loop_penalty=0.0, action_coef=2.0, bonus_kwargs={"k": 16}, learning_starts=19
+    )
     rows = []
-    model.learn(19 * 8, callback=lambda *_: rows.append(int(model._error_rows[0])) or True)
+    model.learn(19 * 8, callback=lambda *_: rows.append(int(model.loop.bonus.error_rows[0])) or True)
     episodes = np.reshape(rows, (8, 19))
     assert (episodes == episodes[:, :1]).all()
     assert len(set(rows)) > 3
 
     unseen = np.linspace(-1, 1, 10, dtype=np.float32)[None]
-    batch = model._batch(model.replay_buffer.codec.encode(unseen))
-    errors = model.bonus.errors(batch.inputs)[:, :, model._error_rows[0]].numpy()
-    np.testing.assert_allclose(model._add_optimism(np.zeros((1, 2)), batch), 2 * errors, atol=1e-4)
+    errors = model.bonus.errors(th.tensor(unseen))[:, :, model.loop.bonus.error_rows[0]].numpy()
+    scores(model, unseen)
+    np.testing.assert_allclose(model.loop.actor.optimism, 2 * errors, atol=1e-4)
 
 
-def test_an_endless_episode_of_new_states_keeps_a_bounded_table(monkeypatch):
-    monkeypatch.setattr(loops, "MAX_OBSERVATIONS", 5)
-    counts = loops.EpisodeCounts(2)
-    for state in range(20):
-        counts.add(bytes([state]), 1)
-    assert len(counts) == 5
-    assert (counts[bytes([19])].tolist(), counts[bytes([0])].tolist()) == ([0, 1], [0, 0])
+def test_repeats_are_counted_among_an_episodes_last_steps():
+    actor = Actor(1, 1, np.array([0, 2]), Random(0), trail_steps=5)
+    actor.repeat_penalty, actor.actions[0] = 1.0, 1
+    for actor.states[0] in (7, 8, 7, 8, 8, 9, 9):
+        remember(actor, 0)
+    assert [scores_of(actor, 0).tolist() for actor.states[0] in (7, 8)] == [[0, -1], [0, -2]]
 
 
 @pytest.mark.parametrize(
     ("reward", "scales", "factor"), [(7, True, 7), (7, False, 1), (0.5, True, 1), (-7, True, 1)]
 )
-def test_with_one_value_optimism_scales_with_the_largest_reward_above_one(small, reward, scales, factor):
+def test_with_one_value_optimism_scales_with_the_largest_reward_above_one(
+    small, scores, reward, scales, factor
+):
     env = gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda _: reward)
     settings = {"action_coef": 2.0, "bootstrap_coef": 3.0, "scale_with_reward": scales}
     model = small("approx-rnd", env, two_values=False, **settings).learn(30)
     unseen = np.full((1, 4), 0.1, np.float32)
-    batch, bonus = model._batch(model.replay_buffer.codec.encode(unseen)), model.bonus_values(unseen)
-    np.testing.assert_allclose(
-        model._action_scores(batch),
-        model.q_net(batch.inputs).numpy(force=True) + factor * 2 * bonus,
-        atol=1e-3,
-    )
-    np.testing.assert_allclose(model._bootstrap_optimism(batch, np.array([0])), factor * 3 * bonus, atol=1e-3)
+    expected = model.q_net(th.tensor(unseen)).numpy(force=True) + factor * 2 * model.bonus_values(unseen)
+    np.testing.assert_allclose(scores(model, unseen), expected, atol=1e-3)
+    batch = model.loop.main.batch
+    reached = model.replay_buffer.decode(batch.ids[batch.next_rows])
+    np.testing.assert_allclose(batch.optimism, factor * 3 * model.bonus_values(reached), atol=1e-3)
 
 
 def test_the_defaults_cover_a_chain_that_plain_dqn_cannot():

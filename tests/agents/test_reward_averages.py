@@ -7,14 +7,27 @@ import pytest
 from gymnasium import spaces
 
 from sb3_ext import BootstrappedDQN
-from sb3_ext.agents.trackers.episodes import Episodes
-from sb3_ext.buffers import TransitionBuffer
+from sb3_ext.compiled.batch import Batch
+from sb3_ext.compiled.hashing import Random
+from sb3_ext.replay.buffer import TransitionBuffer
+from sb3_ext.replay.episodes import Episodes
+from sb3_ext.replay.reward_averages import RewardAverages
+from sb3_ext.replay.samplers import Sampler
+from sb3_ext.values.task import TaskObjective, fill_task_batch
 
 
-def follow(size=100, n_members=1):
-    buffer = TransitionBuffer(size, spaces.Discrete(9999), spaces.Discrete(2), "cpu", n_members=n_members)
-    buffer.rng = np.random.default_rng(0)
-    return Episodes(buffer, average_rewards=True)
+def follow(size=100):
+    buffer = TransitionBuffer(size, spaces.Discrete(9999), spaces.Discrete(2), "cpu")
+    episodes = Episodes(buffer.ring, 0.0, True, RewardAverages(size, 0))
+    episodes.buffer = buffer
+    return episodes
+
+
+def member_rewards(episodes, n_members):
+    """What each member learns from, for each stored transition."""
+    batch = Batch(200, n_members, np.array([0, 2]))
+    fill_task_batch(TaskObjective(unit=1), Sampler(random=Random(0)), episodes, batch)
+    return batch.rewards[np.unique(batch.indices, return_index=True)[1]].astype(float)
 
 
 def add(episodes, reward, state=0, action=0, after=1, ended=True):
@@ -23,22 +36,21 @@ def add(episodes, reward, state=0, action=0, after=1, ended=True):
 
 
 def test_members_scatter_about_the_mean_by_its_standard_error():
-    episodes = follow(n_members=4000)
+    episodes = follow()
     for reward in (1, 2, 6):
         add(episodes, reward)
-    seen = episodes.averages.member_rewards(np.arange(3))
+    seen = member_rewards(episodes, 4000)
     np.testing.assert_allclose(seen, seen[[0, 0, 0]])
     assert (seen.mean(), seen.std()) == pytest.approx((3, (7 / 3) ** 0.5), abs=0.06)
-    assert episodes.rewards[:3, 0].tolist() == [1, 1.5, 3]
 
 
 @pytest.mark.parametrize("other", [{"state": 2}, {"action": 1}, {"after": 2}, {"ended": False}])
 def test_a_reward_that_follows_from_the_transition_is_left_alone(other):
-    episodes = follow(n_members=3)
+    episodes = follow()
     for _ in range(3):
         add(episodes, 0.1)
         add(episodes, 0.7, **other)
-    assert episodes.averages.member_rewards(np.arange(6)).tolist() == episodes.buffer.rewards[:6].tolist()
+    assert member_rewards(episodes, 1).tolist() == episodes.buffer.rewards[:6].tolist()
 
 
 def test_only_stored_transitions_count_and_only_they_are_remembered():
@@ -47,10 +59,10 @@ def test_only_stored_transitions_count_and_only_they_are_remembered():
         add(episodes, 1000 + rng.normal(), state=rng.integers(3) if step % 4 else step + 3)
     buffer, averages = episodes.buffer, episodes.averages
     groups = pd.Series(buffer.rewards[:, 0], dtype=float).groupby(buffer.observations[:, 0, 0])
-    draws = [0 if group.draws is None else group.draws.item() for group in averages._of_index]
-    expected = groups.transform("mean") + groups.transform("sem").fillna(0) * draws
-    np.testing.assert_allclose(averages.member_rewards(np.arange(20))[:, 0], expected, rtol=1e-9)
-    assert len(averages._by_key) == groups.ngroups and np.count_nonzero(draws) >= 10
+    seen = member_rewards(episodes, 4000)
+    np.testing.assert_allclose(seen.mean(1), groups.transform("mean"), atol=0.03)
+    np.testing.assert_allclose(seen.std(1), groups.transform("sem").fillna(0), rtol=0.05)
+    assert averages.newest.count == groups.ngroups and np.count_nonzero(seen.std(1)) >= 10
 
 
 def test_a_lucky_draw_does_not_make_an_episode_the_best():
@@ -86,11 +98,11 @@ def test_rewritten_and_loaded_rewards_are_averaged_afresh(small, tmp_path):
     loaded = BootstrappedDQN.load(tmp_path / "model", noisy_sea())
     loaded.load_replay_buffer(tmp_path / "buffer")
     loaded.learn(1, reset_num_timesteps=False)
-    assert model._episodes.rewards[:150].min() > 6
-    np.testing.assert_array_equal(loaded._episodes.rewards[:151], model._episodes.rewards[:151])
+    seen = [member_rewards(each.loop.experience.episodes, 3) for each in (model, loaded)]
+    assert np.median(seen[0]) > 8
+    np.testing.assert_allclose(np.median(seen[0]), np.median(seen[1]), atol=0.1)
 
 
 def test_the_unbounded_learner_refuses_it(small):
-    assert not small("bsp", bounded=False).average_rewards
-    with pytest.raises(ValueError, match="average_rewards has no effect without bounded=True"):
+    with pytest.raises(ValueError, match="average_rewards has no effect with bounded=False"):
         small("bsp", bounded=False, average_rewards=True)

@@ -99,7 +99,7 @@ def test_a_file_outlives_a_change_of_defaults(tmp_path, monkeypatch):
     bonus, ensemble = make_agent("approx-rnd", sea(), seed=0), make_agent("bsp", sea(), seed=0)
     bonus.save(tmp_path / "bonus")
     ensemble.save(tmp_path / "ensemble")
-    monkeypatch.setitem(bonus_dqn.TWO_VALUE_APPROX_RND, "k", 3)
+    monkeypatch.setitem(bonus_dqn.APPROX_RND, "k", 3)
     monkeypatch.setattr(bootstrapped_dqn, "NET_ARCH", [7])
     monkeypatch.setattr(bootstrapped_dqn, "LeakyReLU", th.nn.Tanh)
     assert make_agent("approx-rnd", sea()).bonus.k == 3
@@ -182,7 +182,7 @@ def test_a_format_1_buffer_serves_an_agent_with_two_values(small):
     model = small("approx-rnd", gym.make("DeepSea-v0", size=8), learning_starts=0)
     model.load_replay_buffer(FIXTURES / "bonus-class-buffer.pkl")
     assert model.learn(8).replay_buffer.size() == 48
-    assert model.reward_scale.unit > 0 and model._episodes.worst_return < 0
+    assert model.reward_scale.unit > 0 and model.loop.experience.episodes.worst_return < 0
 
 
 def test_files_that_cannot_be_used_say_why(small, tmp_path):
@@ -194,7 +194,7 @@ def test_files_that_cannot_be_used_say_why(small, tmp_path):
         BootstrappedDQN.load(path, sea())
     with pytest.raises(ValueError, match="holds no deep agent"):
         BonusDQN.load(FIXTURES.parent / "classic" / "ucb.zip")
-    with pytest.raises(ValueError, match="cannot change the bonus"):
+    with pytest.raises(ValueError, match="cannot change bonus"):
         BonusDQN.load(FIXTURES / "count.zip", bonus=None)
     path.write_bytes(path.read_bytes()[:-99])
     with pytest.raises(ValueError, match="damaged or cut short"):

@@ -42,15 +42,16 @@ def random_space(seed):
 def test_a_generated_space_trains_saves_and_loads(seed, is_compiled, small, noise_env, tmp_path):
     layers = {"net_arch": [8], "activation_fn": nn.ReLU if is_compiled else nn.Tanh}
     model = small(FAMILIES[seed % len(FAMILIES)], noise_env(random_space(seed)), policy_kwargs=layers)
-    assert isinstance(model.learner, CompiledLearner) == is_compiled
+    assert isinstance(model.loop.main.learner, CompiledLearner) == is_compiled
     before = model.policy.parameters_to_vector()
     model.learn(20, UniqueStateVisitCallback())
     assert np.isfinite(after := model.policy.parameters_to_vector()).all() and (after != before).any()
 
     # What the learner reads from the buffer is what the network reads from the environment.
-    keys = model.replay_buffer.keys[:6, 0].tolist()
+    ids = model.replay_buffer.ring.observations[:6]
+    keys = model.loop.experience.reader.of_ids(ids).keys
     tensors, _ = model.policy.obs_to_tensor(observations := model.replay_buffer.codec.decode(keys))
-    learnt = model.learner.values(model._batch(keys)).mean(1)
+    learnt = model.loop.main.learner.values(model.loop.experience.reader.of_ids(ids)).mean(1)
     np.testing.assert_allclose(learnt, model.q_net(tensors).detach(), atol=1e-4)
 
     model.save(tmp_path / "model")

@@ -4,28 +4,37 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
+from stable_baselines3.common.logger import Logger
 
 from sb3_ext import Bonus, BonusDQN
+from sb3_ext.acting.actor import remember
 from sb3_ext.agents.registry import AGENTS
+from sb3_ext.compiled.batch import Backup, Batch
 from sb3_ext.values import targets
-from sb3_ext.values.learners import Learner
-from sb3_ext.values.targets import Backup, Steps
+from sb3_ext.values.targets import Steps
 
 TARGET = th.tensor([[[1.0, 5.0, 3.0], [7.0, 0.0, 2.0]]])  # one row, two members
 ONLINE = th.tensor([[[9.0, 0.0, 8.5], [0.0, 4.0, 0.0]]])
 
 
-def test_next_value():
-    optimism = th.tensor([[0.0, 0.0, 2.5]])
-    assert targets.next_value(TARGET).tolist() == [[5, 7]]
-    assert targets.next_value(TARGET, ONLINE).tolist() == [[1, 0]]
-    assert targets.next_value(TARGET, None, optimism).tolist() == [[5.5, 7]]
-    assert targets.next_value(TARGET, ONLINE, optimism).tolist() == [[5.5, 0]]
+LEGAL, HEAD = th.ones(1, 3, dtype=th.bool), [0, 3]
 
 
-def test_action_gaps_and_taken():
-    assert targets.action_gaps(TARGET).tolist() == [[[4, 0, 2], [0, 7, 5]]]
-    assert targets.taken(th.cat([TARGET, ONLINE]), th.tensor([2, 1])).tolist() == [[3, 2], [0, 4]]
+def test_the_best_value():
+    assert targets.best_value(TARGET, TARGET, LEGAL, HEAD).tolist() == [[5, 7]]
+    assert targets.best_value(TARGET, ONLINE, LEGAL, HEAD).tolist() == [[1, 0]]
+    assert targets.best_value(TARGET, TARGET, th.tensor([[False, False, True]]), HEAD).tolist() == [[3, 2]]
+    assert targets.best_value(TARGET, TARGET, LEGAL, [0, 2, 3]).tolist() == [[4, 4.5]]
+
+
+def test_taken_is_the_mean_of_the_heads():
+    assert targets.taken(th.cat([TARGET, ONLINE]), th.tensor([[2], [1]])).tolist() == [[3, 2], [0, 4]]
+    assert targets.taken(TARGET, th.tensor([[0, 2]])).tolist() == [[2, 4.5]]
+
+
+def test_without_gaps_gives_each_choice_beside_the_other_heads_best():
+    assert targets.without_gaps(TARGET, 0.5, HEAD).tolist() == [[[3, 5, 4], [7, 3.5, 4.5]]]
+    assert targets.without_gaps(TARGET, 0.0, [0, 2, 3]).tolist() == [[[2, 4, 4], [4.5, 1, 4.5]]]
 
 
 # Three steps along states 0, 1, 2, 3, always by the first action. The last ends the episode.
@@ -34,8 +43,11 @@ RUN_VALUES = th.tensor([[[0.0, 0.0]], [[2.0, 4.0]], [[6.0, 2.0]], [[50.0, 50.0]]
 
 def run(last_reward, **more):
     rewards, discounts = th.tensor([[1.0], [0.0], [last_reward]]), th.tensor([0.5, 0.5, 0.0])
-    steps = th.arange(3), th.arange(1, 4), th.zeros(3, dtype=th.long), rewards, discounts
-    return Steps(*steps, **{"follows": th.tensor([True, True, False])} | more)
+    given = th.arange(3), th.arange(1, 4), th.zeros(3, 1, dtype=th.long), rewards, discounts
+    follows, legal = th.tensor([True, True, False]), th.ones(3, 2, dtype=th.bool)
+    return Steps([0, 2], *given, follows, th.zeros(3, 2), th.zeros(3), th.ones(3, 1), legal, legal)._replace(
+        **more
+    )
 
 
 @pytest.mark.parametrize(
@@ -54,7 +66,7 @@ def run(last_reward, **more):
     ],
 )
 def test_targets_along_a_run(steps, settings, expected):
-    backup = Backup(False, 0.0, False, trace=0.5, cut_trace=0.2, **settings)
+    backup = Backup(trace=0.5, cut_trace=0.2, **settings)
     compute = targets.unbiased_targets if backup.unbiased else targets.optimistic_targets
     assert compute(RUN_VALUES, RUN_VALUES, steps, backup, 3)[:, 0].tolist() == pytest.approx(expected)
 
@@ -62,11 +74,11 @@ def test_targets_along_a_run(steps, settings, expected):
 @pytest.mark.parametrize(
     ("steps", "backup", "expected"),
     [
-        (run(6.5), Backup(False, 0.0, False), (9 + 1 + 0.25) / 3),  # y is 3, 3 and 6.5, and Q is 0, 2 and 6
-        (run(6.5), Backup(False, 0.0, True), (2.5 + 0.5 + 0.125) / 3),
-        (run(6.5), Backup(False, 0.5, False), (9 + 0 + 0.25) / 3),
-        (run(-1.0, costs=th.tensor([1 / 3, 0, 0.5])), Backup(False, 0.0, False, True), (4 + 1 + 49) / 3),
-        (run(6.5, masks=th.tensor([[0.0], [1], [1]])), Backup(False, 0.0, False), 1.25 / 3),
+        (run(6.5), Backup(), (9 + 1 + 0.25) / 3),  # y is 3, 3 and 6.5, and Q is 0, 2 and 6
+        (run(6.5), Backup(huber=True), (2.5 + 0.5 + 0.125) / 3),
+        (run(6.5), Backup(advantage_coef=0.5), (9 + 0 + 0.25) / 3),
+        (run(-1.0, costs=th.tensor([1 / 3, 0, 0.5])), Backup(unbiased=True), (4 + 1 + 49) / 3),
+        (run(6.5, masks=th.tensor([[0.0], [1], [1]])), Backup(), 1.25 / 3),
     ],
 )
 def test_losses(steps, backup, expected):
@@ -97,6 +109,12 @@ def line(noise_env):
     return env
 
 
+ONE_VALUE = {
+    "BonusDQN": {"two_values": False, "bootstrap_coef": 0.0, "reward_coef": 0.0},
+    "BootstrappedDQN": {"bounded": False, "reward_noise": 0.0},
+}
+
+
 def family(name):
     return AGENTS[name].load_class().FAMILY
 
@@ -112,28 +130,24 @@ def set_q(model, values):
 
 def first_target(model, steps, q=(2.0, 2.0)):
     """Store steps of (action, reward, ending) along states 0, 1, ...; return the first's target by member."""
-    set_q(model, q)
     buffer = model.replay_buffer
     for state, (action, reward, ending) in enumerate(steps):
         pair = np.float32([[state]]), np.float32([[state + 1]])
         info = {"TimeLimit.truncated": ending == "truncated"}
         buffer.add(*pair, np.array([action]), np.array([reward]), np.array([bool(ending)]), [info])
-    if buffer.masks is not None:
-        buffer.masks[:] = True
-    # With Q constant, only the last bias has a gradient, which is 2 (Q - y).
-    model.loss, model.max_grad_norm, buffer.draw = "mse", np.inf, lambda _: np.array([0])
-    model.learner = Learner(
-        model.q_net, model.q_net_target, th.optim.SGD(model.q_net.trained_parameters(), 0)
-    )
-    model._update(1)
-    return q[steps[0][0]] - model.q_net.q_net[-1].bias.grad.reshape(-1, 2).sum(1).numpy() / 2
+    model.set_logger(Logger(None, []))
+    model.train(0)
+    value = model.loop.main
+    value.fill(batch := Batch(200, model.config.n_members, value.actor.heads))
+    given = {name: th.tensor(getattr(batch, name)) for name in Steps._fields[1:]}
+    values = th.tensor(q).expand(batch.n_ids, model.config.n_members, 2)
+    errors = targets.optimistic_errors(values, values, Steps([0, 2], **given), value.backup, 1)
+    return q[steps[0][0]] - errors[batch.indices.argmin()].numpy()
 
 
 @pytest.mark.parametrize(("ending", "expected"), [("truncated", 2.8), ("terminated", 1.0), (None, 2.8)])
 def test_only_a_real_ending_stops_the_bootstrap(name, small, line, ending, expected):
-    model = small(name, line, gamma=0.9, **{"two_values": False} if "BonusDQN" in family(name) else {})
-    model.bootstrap_coef = model.reward_coef = model.prior_l2 = 0.0
-    model.replay_buffer.noise = None
+    model = small(name, line, gamma=0.9, **ONE_VALUE[family(name)])
     assert first_target(model, [(0, 1.0, ending)]) == pytest.approx(expected)
 
 
@@ -154,7 +168,13 @@ def test_only_a_real_ending_stops_the_bootstrap(name, small, line, ending, expec
 )
 @pytest.mark.parametrize("double_q", [True, False])
 def test_each_coefficient_changes_its_own_term(line, settings, expected, double_q):
-    off = {"action_coef": 0, "bootstrap_coef": 0, "reward_coef": 0, "advantage_coef": 0, "n_steps": 1}
+    off = {
+        "action_coef": 0,
+        "bootstrap_coef": 0,
+        "reward_coef": 0,
+        "advantage_coef": 0,
+        "scale_with_reward": False,
+    }
     model = BonusDQN(
         "MlpPolicy",
         line,
@@ -174,14 +194,15 @@ def test_each_member_sees_its_own_noise_on_every_step_of_a_window(small, line):
     assert len(set(wanted.tolist())) == 3
 
 
-def test_acting_adds_the_bonus_and_takes_off_repeats(line):
+def test_acting_adds_the_bonus_and_takes_off_repeats(line, scores):
     model = BonusDQN("MlpPolicy", line, Table, two_values=False, action_coef=0.5, loop_penalty=0.25)
     set_q(model, (9.0, 1.0))
-    batch = model._batch(model.replay_buffer.codec.encode(np.float32([[1]])))
-    assert model._action_scores(batch).tolist() == [[10, 11]]
+    model.loop.refresh()
+    model.loop.tune()
+    assert scores(model, [[1]]).tolist() == [[10, 11]]
     assert model.predict(np.float32([1]), deterministic=True)[0] == 0
     for _ in range(2):
-        model._episode_counts[0].add(batch.keys[0], 1)
-    assert model._action_scores(batch).tolist() == [[10, 10.5]]
-    model._start_episodes(np.array([0]))
-    assert model._action_scores(batch).tolist() == [[10, 11]]
+        remember(model.loop.actor, 0)
+    assert scores(model, [[1]]).tolist() == [[10, 10.5]]
+    model.loop.begin_episodes(np.array([0]))
+    assert scores(model, [[1]]).tolist() == [[10, 11]]

@@ -1,5 +1,7 @@
 """The agent with two values: what each value regresses on, how it acts, and that it learns."""
 
+from types import SimpleNamespace
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import torch as th
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.logger import Logger
 
 from sb3_ext import (
     RNDDQN,
@@ -17,10 +20,9 @@ from sb3_ext import (
     UniqueStateVisitCallback,
     make_agent,
 )
-from sb3_ext.agents import task_value, two_values
+from sb3_ext.agents.config import NOVELTY, TASK, names_read_by
 from sb3_ext.networks.extractors import StridedExtractor
-
-OPTIONS = task_value.OPTIONS + two_values.OPTIONS
+from sb3_ext.values.novelty import GAMMA
 
 
 class Corridor(gym.Env):
@@ -75,7 +77,7 @@ def batches(noise_env, **settings):
     """What Q_novel's and Q_task's learners are given for ``STEPS``, with observations in place of rows."""
     env = noise_env(gym.spaces.Box(0, 9, (1,)))
     env.action_space = gym.spaces.Discrete(2)
-    model = BonusDQN("MlpPolicy", env, Table, gamma=0.5, **settings)
+    model = BonusDQN("MlpPolicy", env, Table, gamma=0.5, centre_rewards=False, **settings)
     for start, reward, end, ending in STEPS:
         rest = (
             np.array([end != 1]),
@@ -84,53 +86,49 @@ def batches(noise_env, **settings):
             [{"TimeLimit.truncated": ending == "cut"}],
         )
         model.replay_buffer.add(np.float32([[start]]), np.float32([[end]]), *rest)
+    model.set_logger(Logger(None, []))
+    model.train(1, 2000)
     given = []
-
-    def record(observations, steps, backup, *_):
-        states = observations.rows[:, 0]
-        given.append((steps._replace(rows=states[steps.rows], next_rows=states[steps.next_rows]), backup))
-        return 0.0
-
-    model.learner.update = model.novelty_learner.update = record
-    model._draw_runs = lambda *_, **__: (np.arange(5), model.replay_buffer.continues[:5, 0])
-    model.set_logger(model._setup_learn(1) and model.logger)
-    model._update(5)
+    for value in model.loop.values:
+        batch = value.batch
+        _, firsts = np.unique(batch.indices, return_index=True)
+        states = model.replay_buffer.decode(batch.ids[batch.next_rows[firsts]])[:, 0]
+        columns = {
+            name: getattr(batch, name)[firsts] for name in ("discounts", "rewards", "optimism", "costs")
+        }
+        given.append((SimpleNamespace(next_states=states, **columns), value.backup))
     return given
 
 
 def test_what_each_value_learns_from(noise_env):
-    (novel, optimistic), (task, backup) = batches(
-        noise_env, novelty_gamma=0.25, reward_coef=0.5, revisit_penalty=0.1
-    )
-    assert novel.next_rows.tolist() == [1, 0, 3, 4, 6]  # a real ending leads to the next episode's start
-    assert novel.discounts.tolist() == [0.25] * 5
+    (novel, optimistic), (task, backup) = batches(noise_env, reward_coef=0.5, revisit_penalty=0.1)
+    assert novel.next_states.tolist() == [1, 0, 3, 4, 6]  # a termination leads to the next episode's start
+    assert novel.discounts.tolist() == pytest.approx([GAMMA] * 5)
     assert novel.rewards[:, 0].tolist() == pytest.approx([0.5, -0.1, 5, 20, 30])
     assert novel.optimism.tolist() == [[2, 20], [0, 0], [4, 40], [5, 50], [7, 70]]
-    assert task.next_rows.tolist() == [1, 0, 2, 4, 6]
+    assert task.next_states.tolist() == [1, 0, 2, 4, 6]
     assert task.discounts.tolist() == [0.5, 0.5, 0, 0.5, 0.5]
     assert task.rewards[:, 0].tolist() == [0, 0, 0.5, 0, 0.25]  # the unit is four of the last step
-    assert task.costs is None and task.optimism is None
+    assert not task.costs.any() and not task.optimism.any()
     assert (optimistic.unbiased, backup.unbiased, backup.low, backup.high) == (False, True, 0, 1)
 
 
 def test_the_same_with_the_parts_switched_off(noise_env):
-    (novel, _), (_, backup) = batches(
-        noise_env, novelty_gamma=0.25, carry_on=False, first_visits_only=False, clip_values=False
-    )
-    assert novel.discounts.tolist() == [0.25, 0.25, 0, 0.25, 0.25]
+    (novel, _), (_, backup) = batches(noise_env, carry_on=False, first_visits_only=False, clip_values=False)
+    assert novel.discounts.tolist() == pytest.approx([GAMMA, GAMMA, 0, GAMMA, GAMMA])
     assert novel.optimism[1].tolist() == [1, 10]
     assert backup.high == np.inf
 
 
 @pytest.mark.parametrize(("scales", "unit"), [(True, 8), (False, 1)])
-def test_each_env_acts_on_the_tasks_value_and_its_own_share_of_novelty(small, scales, unit):
+def test_each_env_acts_on_the_tasks_value_and_its_own_share_of_novelty(small, scores, scales, unit):
     envs = make_vec_env(Corridor, 2, env_kwargs={"prize": 8.0})
     model = small("approx-rnd", envs, betas=(3, 0.5), loop_penalty=0.0, scale_with_reward=scales).learn(400)
     model.ladder.rungs[:], states = [1, 0], np.eye(6, dtype="f")[[2, 4]]
+    model.ladder.tune()
     novelty = model.novelty_values(states) + model.bonus_values(states)
-    scores = model._action_scores(model._batch(model.replay_buffer.codec.encode(states)))
     task = 8 * model.q_net(th.tensor(states)).numpy(force=True)
-    np.testing.assert_allclose(scores, task / unit + [[0.5], [3]] * novelty, atol=1e-4)
+    np.testing.assert_allclose(scores(model, states), task / unit + [[0.5], [3]] * novelty, atol=1e-4)
     assert np.abs(model.q_values(states)).max() > 0.1
 
 
@@ -153,7 +151,7 @@ def test_a_larger_reward_changes_the_unit_and_no_value(small):
     model, states = small("dqn", Corridor()).learn(400), np.eye(6, dtype="f")
     before = model.q_values(states)
     model.replay_buffer.add(states[:1], states[1:2], np.array([0]), np.array([50]), np.array([False]), [{}])
-    model._catch_up()
+    model.train(0)
     assert model.reward_scale.unit == 4 * 50 and before.max() > 0.1
     np.testing.assert_allclose(model.q_values(states), before, atol=1e-5)
 
@@ -180,14 +178,8 @@ def test_the_log_shows_both_values_the_betas_and_the_exploiting_return(small):
 OTHER_VALUES = {
     "novelty_advantage": 0.3,
     "input_decay": 1.0,
-    **{
-        "betas": (5, 1),
-        "exploit_share": 0.0,
-        "revisit_penalty": 0.5,
-        "novelty_gamma": 0.5,
-        "novelty_trace": 0.5,
-    },
-    **{"trace": 0.1, "cut_trace": 1.0, "best_fraction": 1.0},
+    **{"betas": (5, 1), "exploit_share": 0.0, "revisit_penalty": 0.5},
+    **{"cut_trace": 1.0, "best_fraction": 1.0},
     **dict.fromkeys(["first_visits_only", "carry_on", "centre_rewards"], False),
     **{"n_steps": 2, "double_q": True, "tau": 1.0, "target_update_interval": 50, "advantage_coef": 0.0},
     **{
@@ -204,14 +196,14 @@ OTHER_VALUES = {
 def test_every_argument_has_an_effect(small):
     def weights(**settings):
         return (
-            small("approx-rnd", Corridor(3, -1), recent_steps=20, **settings)
-            .learn(300)
+            small("approx-rnd", Corridor(3, -1), buffer_size=700, **settings)
+            .learn(700)
             .policy.parameters_to_vector()
         )
 
     usual = weights()
     assert [name for name, value in OTHER_VALUES.items() if (weights(**{name: value}) == usual).all()] == []
-    assert {*OPTIONS} - {*OTHER_VALUES} == {
+    assert {*names_read_by([TASK, NOVELTY])} - {*names_read_by([]), *OTHER_VALUES} == {
         "denoise",
         "clip_values",
         "revisit_cost",
@@ -224,8 +216,8 @@ def test_every_argument_has_an_effect(small):
     ("settings", "message"),
     [
         ({"two_values": "false"}, "two_values must be True or False"),
-        ({"two_values": False, "trace": 0.5}, "trace has no effect without two_values=True"),
-        ({"bonus": None, "two_values": True, "betas": [1]}, "betas has no effect without a bonus"),
+        ({"two_values": False, "cut_trace": 0.5}, "cut_trace has no effect with two_values=False"),
+        ({"bonus": None, "two_values": True, "betas": [1]}, "betas has no effect with bonus=None"),
         ({"betas": (0.1, 1)}, "largest first"),
         ({"betas": ()}, "1 to 64"),
         ({"betas": "big"}, "each of betas must be a finite number"),
@@ -260,8 +252,8 @@ def test_large_images_get_a_cheap_network_and_a_bonus_from_its_head(noise_env):
     )
     assert isinstance(model.learn(16).q_net.features_extractor, StridedExtractor)
     assert (model.batch_size, model.train_freq.frequency) == (32, 4)
-    batch = model._recent_observations()
-    assert model.bonus._shortcut.takes(batch)
+    batch = model.loop.experience.recent_observations()
+    assert model.bonus.shortcut.takes(batch)
     np.testing.assert_allclose(model.bonus.evaluate(batch), model.bonus(batch.inputs), atol=1e-3)
 
 
@@ -320,10 +312,14 @@ def test_an_environment_that_reuses_its_array_has_its_last_state_stored(small):
     assert set(buffer.next_observations[buffer.rewards[:200] == 1].argmax(1)) == {5}
 
 
-def test_an_untrained_model_of_the_first_format_gains_no_default_from_its_space(small, tmp_path):
-    env = gym.make("RandomMaze-v0")
-    model = small("approx-rnd", env, two_values=False)
-    model.format_version = 1
-    model.save(tmp_path / "model", exclude=["two_values", *OPTIONS])
-    loaded = ApproxRNDDQN.load(tmp_path / "model", env)
-    assert (loaded.two_values, loaded.input_decay) == (False, 0)
+def test_no_agent_is_more_than_three_classes_deep():
+    for kind in (ApproxRNDDQN, RNDDQN, BootstrappedDQN):
+        assert sum(parent.__module__.startswith("sb3_ext") for parent in kind.__mro__) <= 3
+
+
+def test_a_setting_is_checked_when_it_is_changed_later(small):
+    model = small("approx-rnd")
+    for name, value, message in [("gamma", 2, "from 0 to 1"), ("input_scale", 3, "cannot change")]:
+        with pytest.raises(ValueError, match=message):
+            setattr(model, name, value)
+    assert model.settings() == small("approx-rnd").settings()

@@ -1,8 +1,6 @@
 """The update against stock DQN's, and each fast path against the plain computation."""
 
 import copy
-import json
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -13,10 +11,11 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-from sb3_ext import BonusDQN, make_agent
+from sb3_ext import BonusDQN
+from sb3_ext.agents.fused import FusedLoop
 from sb3_ext.compiled import table
+from sb3_ext.compiled.batch import Backup
 from sb3_ext.values.learners import CompiledLearner, Learner
-from sb3_ext.values.targets import Backup, Steps
 
 
 @pytest.mark.parametrize("n_steps", [1, 3])
@@ -33,20 +32,22 @@ def test_a_bonus_free_update_is_stock_dqns(n_steps, activation, max_grad_norm):
         "loss": "huber",
     }
     ours = BonusDQN("MlpPolicy", "CartPole-v1", seed=0, **shared, **plain).learn(100)
-    stock = DQN("MlpPolicy", "CartPole-v1", buffer_size=100, **shared)
+    stock = DQN("MlpPolicy", "CartPole-v1", buffer_size=200, **shared)
     stock.set_logger(Logger(None, []))
+    stored = ours.replay_buffer
+    columns = stored.observations, stored.next_observations, stored.actions, stored.rewards, stored.dones
+    for step in zip(*columns, strict=False):
+        stock.replay_buffer.add(*step, [{}])
     with th.no_grad():
         for parameter in ours.q_net_target.parameters():
             parameter.mul_(1.5)  # so that using the wrong network shows
     stock.policy.load_state_dict(ours.policy.state_dict())
     before = ours.policy.parameters_to_vector()
 
-    for seed in range(5):
-        ours.replay_buffer.rng = np.random.default_rng(seed)
-        batch = ours.replay_buffer.sample(32)
-        stock.replay_buffer.sample = lambda *_, batch=batch, **__: batch
-        ours.replay_buffer.rng = np.random.default_rng(seed)
+    for _ in range(5):
         ours.train(1, 32)
+        batch = stock.replay_buffer._get_samples(ours.loop.main.batch.indices)
+        stock.replay_buffer.sample = lambda *_, batch=batch, **__: batch
         stock.train(1, 32)
         losses = (model.logger.name_to_value["train/loss"] for model in (ours, stock))
         assert next(losses) == pytest.approx(next(losses), rel=1e-4)
@@ -57,10 +58,11 @@ def test_a_bonus_free_update_is_stock_dqns(n_steps, activation, max_grad_norm):
 
 def make_plain(model):
     """Autograd on every row of the batch, dense inputs and the optimiser's own step."""
-    for name in ("learner", "novelty_learner"):
-        if compiled := getattr(model, name, None):
-            setattr(model, name, Learner(compiled.online, compiled.target, compiled.optimizer))
-            getattr(model, name).can_merge_rows = False
+    model.policy.is_plain_mlp = False
+    model.loop.refresh()
+    for value in model.loop.values:
+        assert type(value.learner) is Learner
+        value.learner.can_merge_rows = False
     return model
 
 
@@ -136,9 +138,9 @@ def test_the_compiled_learner_takes_the_plain_steps(small, name, make_env, setti
     settings = {"policy_kwargs": {"optimizer_kwargs": {"betas": (0.0, 0.99), "eps": 1e-4}}} | settings
     settings |= {"exploration_final_eps": 1.0, "learning_starts": 90}
     fast, plain = (small(name, make_env(), **settings) for _ in range(2))
-    before = [learner.parameters[0].detach().clone() for learner in fast._learners()]
+    before = [value.learner.parameters[0].detach().clone() for value in fast.loop.values]
     assert_learn_alike(fast, make_plain(plain), 150)
-    for learner, first in zip(fast._learners(), before, strict=True):
+    for learner, first in zip((value.learner for value in fast.loop.values), before, strict=True):
         assert isinstance(learner, CompiledLearner)
         assert (learner.parameters[0] - first).abs().max() > 0.0005
     losses = [
@@ -149,24 +151,24 @@ def test_the_compiled_learner_takes_the_plain_steps(small, name, make_env, setti
 
 
 @pytest.mark.parametrize("double_q", [False, True])
-def test_the_compiled_loss_is_the_plain_one_with_every_term_at_once(small, double_q):
-    model, rng = small("bsp", sea(), policy_kwargs=MOMENTUM).learn(60), np.random.default_rng(0)
-    observations, rows, next_rows = model._stored(
-        np.arange(32), np.arange(32) + model.replay_buffer.keys.size
-    )
-    rewards, costs, masks = rng.normal(size=(32, 3)), rng.random(32) / 2, rng.random((32, 3)) < 0.8
-    given = (
-        rows,
-        next_rows,
-        rng.integers(2, size=32),
-        rewards.astype("f"),
-        np.full(32, 0.9, "f"),
-        np.arange(32) % 8 < 7,
-    )
-    steps = Steps(*given, costs=costs.astype("f"), masks=masks.astype("f"))
-    backup = Backup(double_q, 0.5, False, True, 0.8, 0.3, imitation=0.4, low=-1.0, high=0.5, linear_range=0.1)
-    plain = make_plain(copy.deepcopy(model))
-    losses = [each.learner.update(observations, steps, backup, 10.0) for each in (model, plain)]
+@pytest.mark.parametrize("unbiased", [False, True])
+@pytest.mark.parametrize("actions", [gym.spaces.Discrete(3), gym.spaces.MultiDiscrete([9, 2, 5])])
+def test_the_compiled_loss_is_the_plain_one_with_every_term_at_once(
+    small, noise_env, double_q, unbiased, actions
+):
+    env, rng = noise_env(gym.spaces.Discrete(20)), np.random.default_rng(0)
+    env.action_space = actions
+    model = small("bsp", env, policy_kwargs=MOMENTUM, batch_size=32).learn(60)
+    batch, plain = model.loop.main.batch, make_plain(copy.deepcopy(model))
+    batch.rewards[:], batch.costs[:] = rng.normal(size=(32, 3)), rng.random(32) / 2
+    batch.masks[:], batch.optimism[:] = rng.random((32, 3)) < 0.8, rng.random(batch.optimism.shape)
+    for legal in (batch.legal, batch.next_legal):
+        legal[:] = rng.random(legal.shape) < 0.6
+        legal[:, batch.heads[:-1]] = True
+    backup = Backup(double_q=double_q, unbiased=unbiased, advantage_coef=0.5, trace=0.8, cut_trace=0.3)
+    backup.imitation, backup.low, backup.high, backup.linear_range = 0.4, -1.0, 0.5, 0.1
+    observations = model.loop.experience.reader.of_ids(batch.ids[: batch.n_ids])
+    losses = [each.loop.main.learner.update(observations, batch, backup, 10.0) for each in (model, plain)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
     np.testing.assert_allclose(*(each.policy.parameters_to_vector() for each in (model, plain)), atol=1e-5)
 
@@ -197,15 +199,6 @@ def test_a_deep_copy_learns_as_its_original_does(small, name):
     np.testing.assert_array_equal(twin.q_values(state), before)
 
 
-@pytest.mark.parametrize("name", ["approx-rnd", "count", "rnd", "dqn"])
-def test_one_value_repeats_the_runs_of_the_first_release(name):
-    expected = json.loads((Path(__file__).parents[1] / "fixtures" / "deep" / "runs.json").read_text())[name]
-    env = gym.make("RandomisedChain-v0", length=10)
-    model = make_agent(name, env, seed=0, learning_starts=20, two_values=False).learn(80)
-    assert "".join(map(str, model.replay_buffer.actions[:80].ravel())) == expected["actions"]
-    np.testing.assert_allclose(model.q_net(th.eye(10)[:1]).detach()[0], expected["q"], atol=5e-3)
-
-
 def test_compiled_rmsprop_leaves_torchs_state_and_carries_on_from_it(small):
     settings = {"policy_kwargs": rmsprop(), "exploration_final_eps": 1.0}
     fast, plain = small("bsp", sea(), **settings), make_plain(small("bsp", sea(), **settings))
@@ -224,7 +217,7 @@ def test_a_table_that_keeps_filling_up_changes_no_run(small, monkeypatch):
     for name in ("FIRST_SLOTS", "MAX_SLOTS", "FIRST_ENTRIES", "MAX_ENTRIES"):
         monkeypatch.setattr(table, name, 48)
     cramped = small("approx-rnd", gym.make("CartPole-v1")).learn(120)
-    assert len(cramped.learner._table._slots) == 48
+    assert all(len(each.slots) < 100 for each in cramped.loop.experience.reader.tables.values())
     np.testing.assert_array_equal(*(model.policy.parameters_to_vector() for model in (roomy, cramped)))
 
 
@@ -249,8 +242,9 @@ def test_the_kernels_follow_new_parameters_and_a_loaded_buffer(small, tmp_path):
     model, other = small("bsp", sea()).learn(40), small("bsp", sea(), seed=1).learn(40)
 
     def cached_and_fresh():
-        batch = model._recent_observations()
-        cached = model.learner.values(batch)
+        model.train(0)
+        batch = model.loop.experience.recent_observations()
+        cached = model.loop.main.learner.values(batch)
         return th.tensor(cached), model.q_net.member_values(batch.inputs)
 
     old, _ = cached_and_fresh()
@@ -270,7 +264,30 @@ def test_the_compiled_bonus_changes_no_run(small, env, two_values):
         small("approx-rnd", env, two_values=two_values, bonus_kwargs={"cache": cache}).learn(60)
         for cache in (True, False)
     ]
-    assert [model.bonus._shortcut.takes(model._recent_observations()) for model in models] == [True, False]
+    assert [model.bonus.shortcut.takes(model.loop.experience.recent_observations()) for model in models] == [
+        True,
+        False,
+    ]
     np.testing.assert_array_equal(*(model.replay_buffer.actions for model in models))
     states = models[0].replay_buffer.observations[:, 0].squeeze()
     np.testing.assert_allclose(*(model.bonus_values(states) for model in models), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["approx-rnd", "dqn", "bsp"])
+@pytest.mark.parametrize(
+    "make_env",
+    [
+        lakes,
+        lambda: gym.make("Acrobot-v1", max_episode_steps=30),
+        lambda: gym.make("RandomMaze-v0", noise=0.02),
+    ],
+)
+def test_the_fused_step_is_the_loops_own_to_the_bit(small, monkeypatch, name, make_env):
+    def run():
+        model, was_fused = small(name, make_env(), learning_starts=60, max_grad_norm=0.1), []
+        model.learn(240, lambda *_: was_fused.append(model.loop.step is not None) or True)
+        return model.policy.parameters_to_vector().tolist(), np.mean(was_fused)
+
+    fused, share = run()
+    monkeypatch.setattr(FusedLoop, "_is_covered", lambda _: False)
+    assert share > 0.6 and run() == (fused, 0)

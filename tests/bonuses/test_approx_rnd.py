@@ -11,7 +11,7 @@ from torch import nn
 
 from sb3_ext.bonuses.approx_rnd import ApproxRND
 from sb3_ext.networks.scaling import InputScaler
-from sb3_ext.observations import ObservationBatch, ObservationCodec
+from sb3_ext.observations import ObservationCodec, Reader
 
 CODEC = ObservationCodec(spaces.Box(-9, 9, (4,)))
 
@@ -30,7 +30,7 @@ def build(network=None, **settings):
 
 
 def batch_of(rows):
-    return ObservationBatch(CODEC.encode(rows.numpy()), CODEC, th.device("cpu"))
+    return Reader(CODEC, th.device("cpu")).of_keys(CODEC.encode(rows.numpy()))
 
 
 def test_ridge_gives_the_width_of_linucb():
@@ -157,7 +157,7 @@ def test_the_compiled_form_changes_nothing(hidden, settings, has_torso):
         plain.update(rows, actions, rows)
         np.testing.assert_allclose(fast.evaluate(batch_of(states)), plain(states), atol=2e-4, rtol=1e-3)
     np.testing.assert_allclose(fast.evaluate_errors(batch_of(states)), plain.errors(states), atol=5e-4)
-    assert fast._shortcut.takes(batch_of(states))
+    assert fast.shortcut.takes(batch_of(states))
 
 
 def test_what_the_compiled_form_does_not_cover_goes_by_autograd():

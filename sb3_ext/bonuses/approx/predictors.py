@@ -8,7 +8,6 @@ from torch import nn
 
 from sb3_ext.bonuses.approx.gradients import Features
 from sb3_ext.bonuses.base import SavesOptimisers
-from sb3_ext.compiled import sgd_predictor
 from sb3_ext.compiled.steps import rmsprop_settings
 
 # The ridge predictor's covariance has this many rows and columns at most: 800 MB.
@@ -81,9 +80,11 @@ class SGDPredictor(Predictor):
     def errors(self, features: Features) -> th.Tensor:
         if not self._is_compiled():
             return super().errors(features)
+        from sb3_ext.compiled.sgd_predictor import add_errors  # compiled only for those who use it
+
         errors = self.gap.new_zeros(*features.blocks[0].signals.shape[:2], self.gap.shape[1])
         for inputs, signals, gap in features.arrays(self.gap):
-            sgd_predictor.add_errors(inputs, signals, gap, errors.numpy())
+            add_errors(inputs, signals, gap, errors.numpy())
         return errors
 
     def update(self, features: Features, errors: th.Tensor | None = None) -> None:
@@ -95,6 +96,8 @@ class SGDPredictor(Predictor):
         return self.gap.is_cpu and self.gap.dtype == th.float32
 
     def _sparse_step(self, features: Features, slopes: th.Tensor) -> None:
+        from sb3_ext.compiled.sgd_predictor import step
+
         state, settings = self.optimiser.state[self.gap], rmsprop_settings(self.optimiser.param_groups[0])
         if not state:
             state.update(step=th.zeros(()), square_avg=th.zeros_like(self.gap))
@@ -103,7 +106,7 @@ class SGDPredictor(Predictor):
         state["step"] += 1
         count, rows = int(state["step"]), slopes[:, 0].numpy()
         for x, s, gap, squares, last in features.arrays(self.gap, state["square_avg"], state["row_steps"]):
-            sgd_predictor.step(x, s[:, 0], rows, gap, squares, last, count, settings)
+            step(x, s[:, 0], rows, gap, squares, last, count, settings)
 
     def _dense_step(self, features: Features, slopes: th.Tensor) -> None:
         state = self.optimiser.state[self.gap]

@@ -1,22 +1,20 @@
 """``torch.optim.Adam``'s step, compiled, on the optimiser's own state."""
 
-import math
 from typing import Any
 
 import numpy as np
 import torch as th
 
-from sb3_ext.compiled.steps import adam_step
+from sb3_ext.compiled.mlp import Network
+from sb3_ext.compiled.steps import Adam, adam_step, coasting
 
-# A row's momentum counts as spent once it has faded to this share.
-SPENT = 1e-8
 # Settings of Adam or RMSprop that the kernels do not have.
 VARIATIONS = ("weight_decay", "maximize", "amsgrad", "momentum", "centered")
 
 
 def pack(tensors: list[Any]) -> np.ndarray:
     """Move the tensors' values into one block of memory, and return that block."""
-    block = th.cat([tensor.data.flatten() for tensor in tensors])
+    block = th.cat([th.empty(0), *(tensor.data.flatten().cpu() for tensor in tensors)])
     for tensor, part in zip(tensors, block.split([tensor.numel() for tensor in tensors]), strict=True):
         tensor.data = part.view_as(tensor)
     return block.numpy()
@@ -46,43 +44,36 @@ def is_plain(optimizer: th.optim.Optimizer, kind: type, parameters: list[Any]) -
 
 
 class PackedAdam:
-    """Adam on packed ``weights``, of which the first ``n_rows`` rows may sleep (see ``adam_step``).
+    """Adam on a ``Network``. The state is the torch optimiser's, which gains each row's last step."""
 
-    The state is the torch optimiser's, and is saved with it. It gains each row's last step.
-    """
+    def __init__(self, optimizer: th.optim.Optimizer, network: Network) -> None:
+        self._optimizer, self._network = optimizer, network
+        self._adam: Adam | None = None
+        self._settings: tuple[float, ...] = ()
 
-    def __init__(
-        self, optimizer: th.optim.Optimizer, weights: np.ndarray, n_rows: int, row_size: int
-    ) -> None:
-        self._optimizer, self._weights, self._n_rows, self._row_size = optimizer, weights, n_rows, row_size
-        self._settings = np.zeros(5, np.float32)
-        self._is_bound = False
+    def step(self) -> None:
+        adam_step(self._network, self.current())
 
-    def step(self, gradient: np.ndarray, touched: np.ndarray, changed: np.ndarray) -> None:
-        if not self._is_bound:
-            self._bind()
-        group = self._optimizer.param_groups[0]
-        beta1, beta2 = group["betas"]
-        self._counts += 1
-        count = int(self._counts.item(0))
-        correction = math.sqrt(1 - beta2**count)
-        rate = float(group["lr"]) * correction / (1 - beta1**count)
-        self._settings[:] = rate, beta1, 1 - beta1, 1 - beta2, group["eps"] * correction
-        adam_step(
-            *(self._weights, gradient, self._first, self._second, self._row_size, touched, changed),
-            *(self._awake_until, self._row_steps, count, _coasting(beta1), beta2, self._settings),
+    def current(self) -> Adam:
+        """With the settings that the optimiser has now."""
+        adam, group = self._adam or self._bind(), self._optimizer.param_groups[0]
+        if (settings := (float(group["lr"]), *group["betas"], group["eps"])) != self._settings:
+            adam.rate, adam.beta1, adam.beta2, adam.eps = self._settings = settings
+        return adam
+
+    def _bind(self) -> Adam:
+        states, group, network = self._optimizer.state, self._optimizer.param_groups[0], self._network
+        counts, first, second = packed_state(self._optimizer, "exp_avg", "exp_avg_sq")
+        count = int(counts.item(0))
+        last = (
+            states[group["params"][0]]
+            .setdefault("row_steps", th.full((network.n_rows,), float(count)))
+            .numpy()
         )
-
-    def _bind(self) -> None:
-        states, group = self._optimizer.state, self._optimizer.param_groups[0]
-        self._counts, self._first, self._second = packed_state(self._optimizer, "exp_avg", "exp_avg_sq")
-        count = int(self._counts.item(0))
-        last = states[group["params"][0]].setdefault("row_steps", th.full((self._n_rows,), float(count)))
-        self._row_steps = last.numpy()
-        has_momentum = self._first[: self._n_rows * self._row_size].reshape(-1, self._row_size).any(1)
-        is_awake = has_momentum & (self._row_steps == count)
-        self._awake_until = is_awake * np.int64(count + _coasting(group["betas"][0]))
-        self._is_bound = True
+        has_momentum = first[: network.n_rows * network.row_size].reshape(-1, network.row_size).any(1)
+        awake_until = (has_momentum & (last == count)) * np.int64(count + coasting(float(group["betas"][0])))
+        self._adam = Adam(counts=counts, first=first, second=second, row_steps=last, awake_until=awake_until)
+        return self._adam
 
 
 def wake_all_rows(optimizer: th.optim.Optimizer, first: th.Tensor) -> None:
@@ -91,7 +82,3 @@ def wake_all_rows(optimizer: th.optim.Optimizer, first: th.Tensor) -> None:
     if len(last := state.pop("row_steps", ())):
         missed = (state["step"] - last).view(-1, *[1] * (first.dim() - 1))
         state["exp_avg_sq"] *= optimizer.param_groups[0]["betas"][1] ** missed
-
-
-def _coasting(beta1: float) -> int:
-    return math.ceil(math.log(SPENT) / math.log(beta1)) if beta1 else 0

@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 import torch as th
-from stable_baselines3.common.utils import polyak_update
 from torch import nn
 from torch.utils._pytree import tree_map
 
+from sb3_ext.compiled.batch import Backup, Batch
 from sb3_ext.networks.layers import FanOutLinear
 from sb3_ext.networks.q import EnsembleQNetwork
 from sb3_ext.networks.tensors import to_device
 from sb3_ext.observations import ObservationBatch
-from sb3_ext.values.targets import Backup, Steps, mean_loss
+from sb3_ext.values.targets import Steps, mean_loss
 
 # Adam's moments for a weight that gets no gradient fade into denormals, which are slow on many CPUs.
 FLUSH_INTERVAL = 128
@@ -36,18 +36,27 @@ def members_first(network: EnsembleQNetwork, parameter: th.Tensor, gradient: Any
     return gradient.swapaxes(0, 1) if is_fan_out else gradient
 
 
-def follow(source: EnsembleQNetwork, follower: EnsembleQNetwork, tau: float) -> None:
-    """Move ``follower``'s weights a share of the way to ``source``'s, and copy its batch statistics."""
-    polyak_update(source.trained_parameters(), follower.trained_parameters(), tau)
-    statistics = source.features_extractor.buffers(), follower.features_extractor.buffers()
-    for original, copy in zip(*statistics, strict=True):
-        copy.copy_(original)
+def paired(source: EnsembleQNetwork, follower: EnsembleQNetwork) -> list[tuple[th.Tensor, th.Tensor]]:
+    """Their weights, and then their batch statistics, side by side."""
+    own = [[*net.trained_parameters(), *net.features_extractor.buffers()] for net in (source, follower)]
+    return list(zip(*own, strict=True))
+
+
+def follow(pairs: list[tuple[th.Tensor, th.Tensor]], tau: float) -> None:
+    """Move each follower's weights a share of the way to its source's, and copy its batch statistics."""
+    for source, follower in pairs:
+        if tau < 1 and isinstance(source, nn.Parameter):
+            follower.data.lerp_(source.data, tau)
+        else:
+            follower.data.copy_(source.data)
 
 
 class Learner:
     """The plain computation. Without a ``target`` network, the online one gives its own targets."""
 
     parts: list[Any]  # the modules, parameters and optimiser that it was made for
+    anchors: Any = ()  # each member's loss gains pull |its parameters - its anchors|^2
+    pull = 0.0
 
     def __init__(
         self, online: EnsembleQNetwork, target: EnsembleQNetwork | None, optimizer: th.optim.Optimizer
@@ -66,41 +75,32 @@ class Learner:
         return self.online.member_values(observations.inputs).cpu().numpy()
 
     @th.enable_grad()
-    def update(
-        self,
-        observations: ObservationBatch,
-        steps: Steps,
-        backup: Backup,
-        max_norm: float,
-        anchors: Any = None,
-        pull: float = 0.0,
-    ) -> float:
-        """One optimiser step on the sum over members of each one's mean loss. Returns the mean loss.
-
-        The observations that were acted on come first. With ``anchors``, each member's loss gains
-        pull |its parameters - its anchors|^2.
-        """
-        online, old = self._passes(observations, steps, backup)
-        length = 1 if steps.follows is None else np.diff(np.flatnonzero(~steps.follows), prepend=-1).max()
-        tensors = Steps(*(None if part is None else to_device(part, online.device) for part in steps))
-        loss = mean_loss(online, old, tensors, backup, length)
+    def update(self, observations: ObservationBatch, batch: Batch, backup: Backup, max_norm: float) -> float:
+        """One optimiser step on the sum over members of each one's mean loss. Returns the mean loss."""
+        online, old = self._passes(observations, batch, backup)
+        longest = np.diff(np.flatnonzero(~batch.follows), prepend=-1).max()
+        tensors = {name: to_device(getattr(batch, name), online.device) for name in Steps._fields[1:]}
+        loss = mean_loss(online, old, Steps(batch.heads.tolist(), **tensors), backup, longest)
         self.optimizer.zero_grad()
         (loss * self.online.n_members).backward()
-        self._descend(max_norm, anchors, pull)
+        self._descend(max_norm)
         return loss.item()
 
     def refresh(self) -> None:
-        """Notice changes from outside. Each update does so too."""
+        """Notice changes from outside."""
+
+    def note_writes(self) -> None:
+        """Weights have been written in place."""
 
     def update_target(self, tau: float) -> None:
         assert self.target is not None
-        follow(self.online, self.target, tau)
+        follow(paired(self.online, self.target), tau)
 
     def _passes(
-        self, observations: ObservationBatch, steps: Steps, backup: Backup
+        self, observations: ObservationBatch, batch: Batch, backup: Backup
     ) -> tuple[th.Tensor, th.Tensor]:
         """The online and the target network's Q, in the rows where the loss needs them."""
-        inputs, n_acted = observations.inputs, int(steps.rows.max()) + 1
+        inputs, n_acted = observations.inputs, batch.n_acted
         online = self.online.member_values(tree_map(lambda t: t[:n_acted], inputs))
         with th.no_grad():
             needs_rest = n_acted < len(observations) and (backup.double_q or self.target is None)
@@ -111,17 +111,17 @@ class Learner:
         with th.no_grad():
             if backup.advantage_coef or backup.unbiased:
                 return online, self.target.member_values(inputs)
-            needed = to_device(np.unique(steps.next_rows), online.device)
+            needed = to_device(np.unique(batch.next_rows), online.device)
             old = online.new_zeros(len(observations), *online.shape[1:])
             old[needed] = self.target.member_values(tree_map(lambda t: t[needed], inputs))
         return online, old
 
-    def _descend(self, max_norm: float, anchors: Any, pull: float) -> None:
+    def _descend(self, max_norm: float) -> None:
         """Step on the gradients that the parameters hold."""
-        if pull:
-            for parameter, anchor in zip(self.parameters, anchors, strict=True):
+        if self.pull:
+            for parameter, anchor in zip(self.parameters, self.anchors, strict=True):
                 if parameter.grad is not None:
-                    parameter.grad.add_(parameter.data - anchor, alpha=2 * pull)
+                    parameter.grad.add_(parameter.data - anchor, alpha=2 * self.pull)
         trained = [(p, p.grad) for p in self.parameters if p.grad is not None]
         clip_members_([members_first(self.online, p, gradient) for p, gradient in trained], max_norm)
         self.optimizer.step()

@@ -1,0 +1,1 @@
+"""How an agent chooses its actions, in training and in ``predict``."""

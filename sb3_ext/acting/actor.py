@@ -1,0 +1,116 @@
+"""The one rule by which every agent chooses, and what it carries from step to step."""
+
+import numpy as np
+
+from sb3_ext.compiled.hashing import Random, uniform
+from sb3_ext.compiled.jit import (
+    Cube,
+    Doubles,
+    F,
+    Flags,
+    FlagTable,
+    IndexCube,
+    IndexTable,
+    Indices,
+    Matrix,
+    kernel,
+)
+from sb3_ext.compiled.structs import Struct
+
+# An episode's repeats are counted among this many of its last steps.
+TRAIL_STEPS = 4096
+
+
+class Actor(Struct):
+    """Each env takes the legal action with the best score:
+
+        task_weight Q_task[member] + beta (Q_novel + optimism - repeat_penalty N)
+
+    N counts this action in this very state, in this episode. A term that an agent lacks stays zero.
+    """
+
+    heads: Indices
+    random: Random
+    breaks_ties: bool  # at random, or else for the first
+    task_weight: float = 1.0
+    repeat_penalty: float = 0.0
+    # For each env's episode:
+    members: Indices
+    betas: Doubles
+    explores: Flags  # whether it may spend steps on holding an action
+    surveys: Flags  # whether it makes forced tries
+    trail: IndexCube  # each step's state and then its action, in a ring
+    lengths: Indices
+    # For each env's step:
+    states: Indices
+    legal: FlagTable
+    task_values: Cube
+    novelty_values: Matrix
+    optimism: Matrix
+    actions: IndexTable  # one output of each head
+
+    def __init__(
+        self, n_envs: int, n_members: int, heads: np.ndarray, random: Random, trail_steps: int = TRAIL_STEPS
+    ) -> None:
+        super().__init__(heads=heads, random=random, betas=np.ones(n_envs))
+        self.members, self.lengths, self.states = np.zeros((3, n_envs), np.int64)
+        self.explores, self.surveys = np.zeros((2, n_envs), bool)
+        self.trail = np.zeros((n_envs, trail_steps, len(heads)), np.int64)
+        self.legal = np.ones((n_envs, heads[-1]), bool)
+        self.task_values = np.zeros((n_envs, n_members, heads[-1]), F)
+        self.novelty_values, self.optimism = np.zeros((2, n_envs, heads[-1]), F)
+        self.actions = np.zeros((n_envs, len(heads) - 1), np.int64)
+
+
+@kernel
+def scores_of(actor: Actor, env: int) -> Doubles:
+    """Each output's score."""
+    trail, repeats = actor.trail, np.zeros(actor.legal.shape[1])
+    for step in range(min(actor.lengths[env], trail.shape[1]) if actor.repeat_penalty else 0):
+        if trail[env, step, 0] == actor.states[env]:
+            for head in range(1, trail.shape[2]):
+                repeats[trail[env, step, head]] += 1
+    scores = np.empty(len(repeats))
+    for a in range(len(scores)):
+        novelty = actor.novelty_values[env, a] + actor.optimism[env, a] - actor.repeat_penalty * repeats[a]
+        scores[a] = (
+            actor.task_weight * actor.task_values[env, actor.members[env], a] + actor.betas[env] * novelty
+        )
+    return scores
+
+
+@kernel
+def choose_greedily(actor: Actor) -> None:
+    """Fill in ``actions``."""
+    for env in range(len(actor.actions)):
+        scores = scores_of(actor, env)
+        for head in range(len(actor.heads) - 1):
+            best, n_tied = -1, 0
+            for a in range(actor.heads[head], actor.heads[head + 1]):
+                if actor.legal[env, a] and (best < 0 or scores[a] > scores[best]):
+                    best, n_tied = a, 1
+                elif actor.legal[env, a] and actor.breaks_ties and scores[a] == scores[best]:
+                    n_tied += 1
+                    best = a if uniform(actor.random) * n_tied < 1 else best
+            actor.actions[env, head] = best
+
+
+@kernel
+def choose_randomly(actor: Actor, env: int) -> None:
+    """Give this env any legal action."""
+    for head in range(len(actor.heads) - 1):
+        n_legal = 0
+        for a in range(actor.heads[head], actor.heads[head + 1]):
+            n_legal += actor.legal[env, a]
+            if actor.legal[env, a] and uniform(actor.random) * n_legal < 1:
+                actor.actions[env, head] = a
+
+
+@kernel
+def remember(actor: Actor, env: int) -> None:
+    """Add this env's state and action to its trail."""
+    step = actor.lengths[env] % actor.trail.shape[1]
+    actor.trail[env, step, 0] = actor.states[env]
+    for head in range(actor.actions.shape[1]):
+        actor.trail[env, step, 1 + head] = actor.actions[env, head]
+    actor.lengths[env] += 1

@@ -1,0 +1,89 @@
+"""Making an agent's config, buffer and policy, for a new model or a loaded one."""
+
+import warnings
+from typing import Any
+
+from gymnasium import spaces
+from stable_baselines3 import dqn
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+
+from gym_hardexplore.checks import check_arguments
+from sb3_ext.agents.config import SETTINGS, Config
+from sb3_ext.agents.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
+from sb3_ext.agents.registry import merged
+from sb3_ext.networks.extractors import extractor_defaults
+from sb3_ext.networks.tensors import CPU
+from sb3_ext.observations import ObservationCodec
+from sb3_ext.replay.buffer import TransitionBuffer
+
+IMAGE_BUFFER_BYTES = 2 * 10**9
+STOCK_POLICIES: dict[Any, type[MlpPolicy]] = {
+    dqn.MlpPolicy: MlpPolicy,
+    dqn.CnnPolicy: CnnPolicy,
+    dqn.MultiInputPolicy: MultiInputPolicy,
+}
+BUFFER_SETTINGS = ("action_levels", "n_members", "mask_prob", "reward_noise")
+POLICY_SETTINGS = ("action_levels", "n_members", "prior_scale", "input_scale")
+
+
+def make_config(model: Any, names: list[str], defaults: dict[str, Any]) -> Config:
+    """From what ``model`` was given or loaded with. It is left with all of ``names`` as attributes."""
+    held = {name: vars(model).pop(name) for name in SETTINGS if name in vars(model)}
+    given = {name: held[name] for name in names if name in held}
+    by_spaces = {"gradient_steps": model.n_envs, "buffer_size": _buffer_size(model.observation_space)}
+    config = Config(**by_spaces | defaults | given)
+    vars(model).update({name: getattr(config, name) for name in names})
+    return config
+
+
+def _buffer_size(space: spaces.Space) -> int:
+    parts = space.values() if isinstance(space, spaces.Dict) else [space]
+    if any(len(part.shape or ()) >= 3 for part in parts):
+        return min(Config.buffer_size, IMAGE_BUFFER_BYTES // ObservationCodec(space).dense_bytes)
+    return Config.buffer_size
+
+
+def policy_defaults(model: Any, own: dict[str, Any]) -> dict[str, Any]:
+    """The ``policy_kwargs`` in which an agent differs from SB3, given its recipe's ``own``."""
+    space, given = model.observation_space, model.policy_kwargs
+    if "optimizer_class" in given:
+        own = {name: value for name, value in own.items() if name != "optimizer_kwargs"}
+    kind = given.get("features_extractor_class", model.policy_class.default_extractor(space))
+    defaults = extractor_defaults(kind, space, given)
+    return own | ({"features_extractor_kwargs": defaults} if defaults else {})
+
+
+def check_classes(model: Any) -> None:
+    if model.policy_class in STOCK_POLICIES:
+        raise ValueError("this file holds a stock DQN; load it with stable_baselines3.DQN.load")
+    if model.family != model.FAMILY:
+        raise ValueError(f"this file holds a {model.family}; load it with {model.family}.load")
+    for name, parent in (("policy_class", MlpPolicy), ("replay_buffer_class", TransitionBuffer)):
+        if not (isinstance(given := getattr(model, name), type) and issubclass(given, parent)):
+            raise ValueError(
+                f"{name} must be a subclass of {parent.__module__}.{parent.__name__}, got {given!r}"
+            )
+    check_arguments("policy_kwargs", model.policy_kwargs, model.policy_class)
+    check_arguments("replay_buffer_kwargs", model.replay_buffer_kwargs, model.replay_buffer_class)
+    owned = {*BUFFER_SETTINGS, *POLICY_SETTINGS, "two_values", "novelty"}
+    if misplaced := owned & {*model.policy_kwargs, *model.replay_buffer_kwargs}:
+        raise ValueError(f"give {min(misplaced)} to the agent itself, not to its policy or buffer")
+
+
+def build_policy_and_buffer(model: Any, config: Config, networks: dict[str, Any], picks_device: bool) -> None:
+    """:param networks: the policy's arguments that say which networks it holds"""
+    # The user's own dictionaries are what gets saved, and compared on loading.
+    given = model.policy_kwargs, model.replay_buffer_kwargs
+    for_policy = {name: getattr(config, name) for name in POLICY_SETTINGS}
+    model.policy_kwargs = for_policy | networks | merged(model.policy_defaults, model.policy_kwargs)
+    model.replay_buffer_kwargs = {name: getattr(config, name) for name in BUFFER_SETTINGS} | given[1]
+    device, model.device = model.device, CPU if picks_device else model.device
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`n_steps=.*is ignored")  # the values read it, and not the buffer
+        # DQN's own set-up would warn that parallel envs outnumber the short target interval.
+        OffPolicyAlgorithm._setup_model(model)
+    model.policy_kwargs, model.replay_buffer_kwargs = given
+    if not model.policy.is_plain_mlp and device != model.device:  # a compiled one is quicker on the CPU
+        model.device = model.replay_buffer.device = device
+        model.policy.to(device)
+        model.set_random_seed(model.seed)  # which also makes cuDNN deterministic

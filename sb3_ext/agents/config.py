@@ -1,0 +1,165 @@
+"""Every setting of the DQN agents, with its default and its check."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from gym_hardexplore.checks import check_choice, check_flag, check_integer, check_number, check_positive
+
+MAX_BETAS = 64
+# The parts that read a setting. An agent that lacks the part refuses the setting.
+ALL, TASK, NOVELTY, BONUS, ENSEMBLE, AVERAGES = "all", "task", "novelty", "bonus", "ensemble", "averages"
+
+
+def _setting(reader: str, default: Any, check: Callable[..., Any], *limits: Any, fixed: bool = False) -> Any:
+    """:param fixed: whether the networks or the buffer are built from it, so that it cannot change later"""
+    metadata = {"reader": reader, "check": lambda name, value: check(name, value, *limits), "fixed": fixed}
+    return field(default=default, metadata=metadata)
+
+
+def _share(name: str, value: Any) -> float:
+    return check_number(name, value, 0, 1)
+
+
+def _chance(name: str, value: Any) -> float:
+    return _share(name, check_positive(name, value))
+
+
+def _optional(name: str, value: Any, check: Callable[..., Any], *limits: Any) -> Any:
+    return None if value is None else check(name, value, *limits)
+
+
+def _rate(name: str, value: Any) -> Any:
+    return value if callable(value) else check_number(name, value, 0)
+
+
+def _limit(name: str, value: Any) -> float:
+    return value if value == math.inf else check_positive(name, value)
+
+
+def _frequency(name: str, value: Any) -> Any:
+    check_integer(name, value[0] if isinstance(value, tuple | list) else value, 1)
+    return tuple(value) if isinstance(value, list) else value  # TOML and JSON have only lists
+
+
+def _betas(name: str, value: Any) -> tuple[float, ...]:
+    given = value if isinstance(value, Iterable) else [value]
+    betas = tuple(check_number("each of betas", beta, 0) for beta in given)
+    if not 1 <= len(betas) <= MAX_BETAS or list(betas) != sorted(set(betas), reverse=True):
+        raise ValueError(f"betas must be 1 to {MAX_BETAS} different numbers, largest first, got {betas}")
+    return betas
+
+
+@dataclass(kw_only=True)
+class Config:
+    """The settings of the DQN agents. Give any by name to a constructor, or set it on a model later.
+
+    An agent's class says where its defaults differ, and ``model.settings()`` gives the values in force.
+    Those that are not described here mean what they do in Stable-Baselines3's DQN.
+
+    :param buffer_size: by default no more images than fit in 2 GB
+    :param gradient_steps: by default one for each parallel env at construction, to keep the update rate
+    :param n_steps: the length of a replayed sequence or, in a published algorithm, of an n-step return
+    :param exploration_fraction: a share of the first ``learn``'s steps, so a later one never raises epsilon
+    :param input_scale: root mean square of the centred inputs, as measured over the warm-up. An entry that
+        later proves far off is scaled afresh. None leaves the inputs as they are
+    :param action_levels: how many values each dimension of a ``Box`` action takes, from its low to its high
+    :param double_q: let the online network choose the action in the target
+    :param advantage_coef: share of the action gap taken off the target (Bellemare et al. 2016)
+    :param loss: ``"mse"`` or ``"huber"``, which all but ignores rare large errors such as a fatal step's
+    :param recent_fraction: share of replay drawn from the last 500 transitions
+    :param distinct_fraction: share of replay drawn evenly over distinct state-action pairs
+    :param loop_penalty: when acting, taken off for each time that this very observation and action have
+        occurred in this episode
+
+    Q_task, which ``two_values=False`` and ``bounded=False`` do without:
+
+    :param denoise: if the warm-up shows white noise in the observations, judge what is new without it
+    :param forced_tries: once no new state-action pairs turn up, some episodes take any action that has had
+        fewer than this times sqrt(N) of its state's N visits
+    :param revisit_cost: in a task that has proved to be partly observed, the share of a positive Q that a
+        step loses for closing a loop in which nothing paid
+    :param loop_cost: the same, for the step that opened that loop
+    :param cut_trace: how much of the next step's error a target takes in, where that action was not greedy
+    :param best_fraction: share of replay drawn from the state-action pairs of the 20 best episodes
+    :param input_decay: weight decay, as AdamW's, of the first linear layer
+    :param centre_rewards: take the warm-up's usual reward off every reward, which keeps the best policy
+    :param clip_values: keep V(s') within what the rewards seen allow
+
+    Q_novel, which needs a bonus and two values:
+
+    :param betas: the weights of novelty, largest first. Episodes with the last are the exploiting ones
+    :param exploit_share: of the steps, for exploiting, while that does worse than the best episode
+    :param revisit_penalty: its cost of reaching an observation already seen in the episode
+    :param first_visits_only: it earns a bonus only on reaching one that is not (Zhang et al. 2021)
+    :param carry_on: it bootstraps over a termination into the next episode, so it has no cause to avoid one
+    :param novelty_advantage: as ``advantage_coef``, which is then Q_task's alone
+    """
+
+    learning_rate: Any = _setting(ALL, 1e-3, _rate)
+    buffer_size: int = _setting(ALL, 200_000, check_integer, 1, fixed=True)
+    learning_starts: float = _setting(ALL, 200, lambda name, value: check_number(name, value, 0) and value)
+    batch_size: int = _setting(ALL, 64, check_integer, 1, 65_536)
+    tau: float = _setting(ALL, 0.1, _share)
+    gamma: float = _setting(ALL, 0.99, _share)
+    train_freq: Any = _setting(ALL, 1, _frequency)
+    gradient_steps: int = _setting(ALL, 1, check_integer, -1)
+    n_steps: int = _setting(ALL, 8, check_integer, 1, 1000)
+    target_update_interval: int = _setting(ALL, 4, check_integer, 1)
+    exploration_fraction: float = _setting(ALL, 0.0, check_number, 0)
+    exploration_initial_eps: float = _setting(ALL, 1.0, _share)
+    exploration_final_eps: float = _setting(ALL, 0.01, _share)
+    max_grad_norm: float = _setting(ALL, 10.0, _limit)
+    seed: int | None = _setting(ALL, None, _optional, check_integer, 0, 2**32 - 1)
+
+    input_scale: float | None = _setting(ALL, 1.0, _optional, check_positive, fixed=True)
+    action_levels: int = _setting(ALL, 3, check_integer, 2, 1000, fixed=True)
+    double_q: bool = _setting(ALL, False, check_flag)
+    advantage_coef: float = _setting(ALL, 0.8, _share)
+    loss: str = _setting(ALL, "mse", check_choice, ("huber", "mse"))
+    recent_fraction: float = _setting(ALL, 0.25, _share)
+    distinct_fraction: float = _setting(ALL, 0.5, _share)
+    loop_penalty: float = _setting(ALL, 0.2, check_number, 0)
+
+    denoise: bool = _setting(TASK, True, check_flag, fixed=True)
+    forced_tries: float = _setting(TASK, 3.0, check_number, 0)
+    revisit_cost: float = _setting(TASK, 0.1, _share)
+    loop_cost: float = _setting(TASK, 0.2, _share)
+    cut_trace: float = _setting(TASK, 0.24, _share)
+    best_fraction: float = _setting(TASK, 0.25, _share)
+    input_decay: float = _setting(TASK, 0.0, check_number, 0)
+    centre_rewards: bool = _setting(TASK, True, check_flag)
+    clip_values: bool = _setting(TASK, True, check_flag)
+
+    betas: tuple[float, ...] = _setting(NOVELTY, (1e4, 0.3, 0.01), _betas)
+    exploit_share: float = _setting(NOVELTY, 0.6, _share)
+    revisit_penalty: float = _setting(NOVELTY, 0.03, check_number, 0)
+    first_visits_only: bool = _setting(NOVELTY, True, check_flag)
+    carry_on: bool = _setting(NOVELTY, True, check_flag)
+    novelty_advantage: float = _setting(NOVELTY, 0.75, _share)
+
+    action_coef: float = _setting(BONUS, 0.0, check_number, 0)
+    bootstrap_coef: float = _setting(BONUS, 0.0, check_number, 0)
+    reward_coef: float = _setting(BONUS, 0.0, check_number, 0)
+    scale_with_reward: bool = _setting(BONUS, True, check_flag)
+    thompson: bool = _setting(BONUS, False, check_flag)
+
+    n_members: int = _setting(ENSEMBLE, 1, check_integer, 1, 1000, fixed=True)
+    prior_scale: float = _setting(ENSEMBLE, 0.0, check_number, 0, fixed=True)
+    prior_l2: float = _setting(ENSEMBLE, 0.0, check_number, 0, fixed=True)
+    mask_prob: float = _setting(ENSEMBLE, 1.0, _chance, fixed=True)
+    reward_noise: float = _setting(ENSEMBLE, 0.0, check_number, 0, fixed=True)
+    average_rewards: bool = _setting(AVERAGES, False, check_flag, fixed=True)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, SETTINGS[name]["check"](name, value))
+
+
+SETTINGS = {each.name: each.metadata for each in fields(Config)}
+# Without Q_task's corrections, a long return would hold the results of exploring.
+PUBLISHED = {"n_steps": 1, "advantage_coef": 0.0, "denoise": False, "forced_tries": 0.0}
+
+
+def names_read_by(readers: Iterable[str]) -> list[str]:
+    return [name for name, setting in SETTINGS.items() if setting["reader"] in {ALL, *readers}]

@@ -1,0 +1,48 @@
+"""Saying why a saved model or buffer cannot be used."""
+
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from stable_baselines3.common.save_util import load_from_pkl
+
+from sb3_ext.replay.buffer import TransitionBuffer
+
+
+@contextmanager
+def explaining_errors(path: Any) -> Iterator[None]:
+    """Around Stable-Baselines3's ``load``."""
+    try:
+        yield
+    except AssertionError as error:
+        # A zip file that lost its end opens as one of the archives inside it.
+        if "found in the saved file" not in str(error):
+            raise
+        raise ValueError(f"{path} holds no model: the zip file is damaged or cut short") from error
+    except KeyError as error:
+        if error.args != ("policy_class",):
+            raise
+        raise ValueError(f"{path} holds no deep agent; is it a classic one, or a wrapper?") from error
+
+
+def read_buffer(path: Any, verbose: int) -> TransitionBuffer:
+    try:
+        buffer = load_from_pkl(path, verbose)
+    except (pickle.UnpicklingError, EOFError) as error:
+        raise ValueError(f"{path} is damaged or cut short: {error}") from error
+    if not isinstance(buffer, TransitionBuffer):
+        raise ValueError(f"{path} holds a {type(buffer).__name__}, not a buffer of one of these agents")
+    return buffer
+
+
+def check_buffer(new: Any, present: TransitionBuffer) -> None:
+    """Refuse one that cannot take the place of a model's ``present`` buffer."""
+    if not isinstance(new, TransitionBuffer):
+        raise ValueError(f"replay_buffer must be a TransitionBuffer, got {type(new).__name__}")
+    for name in ("observation_space", "action_space", "action_levels", "n_envs", "n_members"):
+        if (given := getattr(new, name)) != (own := getattr(present, name)):
+            raise ValueError(f"that replay buffer has {name} {given}, and this model has {own}")
+    for name in ("mask_prob", "reward_noise"):
+        if (given := getattr(new, name)) != (own := getattr(present, name)):
+            raise ValueError(f"that replay buffer was drawn with {name} {given}, not {own}")

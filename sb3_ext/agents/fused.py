@@ -1,0 +1,296 @@
+"""The loop's three stages as one compiled call each. They call the very kernels that its parts call.
+
+A stage first lists the observations that it needs. If a table lacks the rows of some, it returns False, and
+carries on from that list once Python has added them.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from sb3_ext.acting.actor import Actor
+from sb3_ext.acting.detours import Detours, choose, note_steps
+from sb3_ext.agents.loop import Loop
+from sb3_ext.bonuses.approx_rnd import ApproxRND
+from sb3_ext.compiled.batch import Backup, Batch
+from sb3_ext.compiled.gradient_features import Projection, project, root_mean_squares, signed_errors
+from sb3_ext.compiled.jit import F, IndexTable, Indices, Vector, kernel, part
+from sb3_ext.compiled.mlp import Network
+from sb3_ext.compiled.sparse import Rows
+from sb3_ext.compiled.steps import Adam, adam_step, clip
+from sb3_ext.compiled.structs import Struct
+from sb3_ext.compiled.table import RowTable, find_rows
+from sb3_ext.compiled.update import loss_and_gradient, q_values
+from sb3_ext.replay.episodes import Episodes, read_steps
+from sb3_ext.replay.samplers import Sampler
+from sb3_ext.values.learners.adam import PackedAdam
+from sb3_ext.values.novelty import NoveltyObjective, fill_novelty_batch
+from sb3_ext.values.optimism import steps_to_show
+from sb3_ext.values.recent_bonuses import RecentBonuses, forget_states, rows_to_evaluate, spread_bonuses
+from sb3_ext.values.task import TaskObjective, TaskValue, fill_task_batch
+
+
+class Learning(Struct):
+    """One value's parts. If it ``is_on``, it has them all."""
+
+    is_on: bool
+    network: Network
+    adam: Adam
+    sampler: Sampler
+    batch: Batch
+    backup: Backup
+    loss: float
+
+
+class Step(Struct):
+    """The loop's parts. There is a ``projection`` only with novelty."""
+
+    actor: Actor
+    detours: Detours
+    episodes: Episodes
+    observations: Indices
+    task: Learning
+    task_objective: TaskObjective
+    novelty: Learning
+    novelty_objective: NoveltyObjective
+    projection: Projection
+    recent: RecentBonuses
+    shown: Indices  # the transitions that the bonus learns from
+    action_coef: float
+    bootstrap_coef: float
+    max_grad_norm: float
+    has_ended: bool  # whether the last step ended an episode
+    table: RowTable
+    bonus_table: RowTable
+    wanted: Indices  # the observations that this stage needs
+    n_wanted: int
+    is_waiting: bool  # for their rows
+    bounds: IndexTable  # of those rows in ``table``
+    bonus_bounds: IndexTable
+
+
+@part
+def _want(step: Step, ids: Indices) -> None:
+    for own in ids:
+        step.wanted[step.n_wanted] = own
+        step.n_wanted += 1
+
+
+@part
+def _has_rows(step: Step) -> bool:
+    wanted = step.wanted[: step.n_wanted]
+    n_missing = find_rows(step.table, wanted, step.bounds)
+    n_missing += find_rows(step.bonus_table, wanted, step.bonus_bounds) if step.novelty.is_on else 0
+    step.is_waiting = n_missing > 0
+    step.n_wanted *= step.is_waiting
+    return not step.is_waiting
+
+
+@part
+def _rows(table: RowTable, bounds: IndexTable) -> Rows:
+    return bounds, table.columns, table.values
+
+
+@part
+def _put(target: Vector, source: Vector, factor: float) -> None:
+    for j in range(len(target)):
+        target[j] = factor * source[j]
+
+
+@kernel
+def act(step: Step) -> bool:
+    actor, n = step.actor, len(step.observations)
+    if not step.is_waiting:
+        _want(step, step.observations)
+        _want(step, actor.states)
+    if not _has_rows(step):
+        return False
+    if step.task.is_on:
+        _put(
+            actor.task_values.ravel(),
+            q_values(step.task.network, _rows(step.table, step.bounds[:n])).ravel(),
+            1.0,
+        )
+    if step.novelty.is_on:
+        novelty = q_values(step.novelty.network, _rows(step.table, step.bounds[n : 2 * n]))
+        errors = signed_errors(step.projection, _rows(step.bonus_table, step.bonus_bounds[n : 2 * n]))
+        _put(actor.novelty_values.ravel(), novelty.ravel(), 1.0)
+        _put(actor.optimism.ravel(), root_mean_squares(errors).ravel(), step.action_coef)
+    choose(actor, step.detours, step.episodes.ring)
+    return True
+
+
+@kernel
+def observe(step: Step) -> bool:
+    ring, n_heads = step.episodes.ring, step.actor.actions.shape[1]
+    if not step.is_waiting:
+        step.has_ended = read_steps(step.episodes)
+        note_steps(step.actor, step.detours, ring)
+        steps_to_show(ring, ring.n_added - ring.n_envs, ring.n_envs, step.actor.random, step.shown)
+        for i in range(len(step.shown) * n_heads):
+            _want(step, ring.states[step.shown[i // n_heads] :][:1])
+    if not _has_rows(step):
+        return False
+    if step.novelty.is_on:
+        outputs = np.empty(len(step.shown) * n_heads, np.int64)
+        for i in range(len(outputs)):
+            outputs[i] = ring.actions[step.shown[i // n_heads], i % n_heads]
+        forget_states(step.recent, step.wanted[: len(outputs)])
+        project(step.projection, _rows(step.bonus_table, step.bonus_bounds[: len(outputs)]), outputs)
+    return True
+
+
+@part
+def _add_optimism(step: Step, batch: Batch) -> None:
+    rows = rows_to_evaluate(step.recent, batch, F(step.bootstrap_coef))
+    if not len(rows):
+        return
+    bounds = np.empty((len(rows), 2), np.int64)
+    for i, row in enumerate(rows):
+        bounds[i, 0], bounds[i, 1] = step.bonus_bounds[row, 0], step.bonus_bounds[row, 1]
+    bonuses = root_mean_squares(signed_errors(step.projection, _rows(step.bonus_table, bounds)))
+    spread_bonuses(step.recent, batch, rows, bonuses, F(step.bootstrap_coef))
+
+
+@kernel
+def update(step: Step) -> bool:
+    novelty, task = step.novelty, step.task
+    if novelty.is_on and not step.is_waiting:
+        fill_novelty_batch(step.novelty_objective, novelty.sampler, step.episodes, novelty.batch)
+        _want(step, novelty.batch.ids[: novelty.batch.n_ids])
+    if task.is_on and not step.is_waiting:
+        fill_task_batch(step.task_objective, task.sampler, step.episodes, task.batch)
+        _want(step, task.batch.ids[: task.batch.n_ids])
+    if not _has_rows(step):
+        return False
+    if novelty.is_on:
+        _add_optimism(step, novelty.batch)
+    start = 0
+    for value in (novelty, task):
+        if value.is_on:
+            rows = _rows(step.table, step.bounds[start : start + value.batch.n_ids])
+            value.loss = loss_and_gradient(value.network, rows, value.batch, value.backup)
+            clip(value.network, step.max_grad_norm)
+            adam_step(value.network, value.adam)
+            start += value.batch.n_ids
+    return True
+
+
+class FusedLoop(Loop):
+    """From the first update on, it takes the fused step if that covers its parts, and else ``Loop``'s."""
+
+    step: Step | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, step=None)  # a copy's learners make new views
+
+    def act(self, observations: Any, epsilon: float) -> np.ndarray:
+        if self.step is None:
+            return super().act(observations, epsilon)
+        self._look(observations)
+        self.detours.epsilon = epsilon
+        while not act(self.step):
+            self._add_rows(self.step)
+        return self.actor.actions
+
+    def observe(self) -> None:
+        step, ring = self.step, self.experience.buffer.ring
+        if (
+            step is None
+            or ring is not step.episodes.ring
+            or ring.n_added - step.episodes.n_read != ring.n_envs
+        ):
+            self.step = None  # a user has changed the buffer
+            super().observe()
+            return
+        while not observe(step):
+            self._add_rows(step)
+        if step.has_ended:
+            step.episodes.rank_finished()
+        self._follow_events()
+
+    def update(self, batch_size: int, n_updates: int) -> list[float]:
+        step = self.step
+        if step is None or batch_size != self._batch_size:
+            losses = super().update(batch_size, n_updates)
+            self.step, self._batch_size = self._linked(batch_size) if self._is_covered() else None, batch_size
+            return losses
+        for adam in self._adams:
+            adam.current()
+        while not update(step):
+            self._add_rows(step)
+        self.main.after_update(n_updates)
+        return [step.novelty.loss, step.task.loss] if self.bonus else [step.task.loss]
+
+    def refresh(self) -> None:
+        self.step = None
+        super().refresh()
+
+    def tune(self) -> None:
+        super().tune()
+        if self.step is not None and self._numbers() != self._linked_with:
+            self.step = None
+
+    def _numbers(self) -> tuple[Any, ...]:
+        config, main = self.experience.config, self.main
+        coefficients = config.action_coef, config.bootstrap_coef, config.reward_coef, config.thompson
+        return (
+            self.experience.episodes,
+            isinstance(main, TaskValue) and main.scale.unit > 0,
+            config.max_grad_norm,
+            coefficients,
+        )
+
+    def _is_covered(self) -> bool:
+        config, reader = self.experience.config, self.experience.reader
+        if not isinstance(self.main, TaskValue) or reader.normaliser or config.prior_l2:
+            return False
+        if self.bonus is not None:
+            bonus = self.bonus.driver.bonus
+            if (
+                not (isinstance(bonus, ApproxRND) and bonus.shortcut.takes(reader))
+                or config.reward_coef
+                or config.thompson
+            ):
+                return False
+        return all(isinstance(getattr(value.learner, "packed", None), PackedAdam) for value in self.values)
+
+    def _linked(self, batch_size: int) -> Step:
+        experience, config = self.experience, self.experience.config
+        *others, task = values = list[Any](self.values)
+        self._linked_with, self._adams = self._numbers(), []
+        step = Step(
+            actor=self.actor,
+            detours=self.detours,
+            episodes=experience.episodes,
+            observations=self.observations,
+        )
+        step.task, step.novelty, step.task_objective = Learning(), Learning(), task.objective
+        for value in values if task.scale.unit else others:
+            learning, learner = step.task if value is task else step.novelty, value.learner
+            learning.is_on, learning.network, learning.adam = True, learner.network, learner.packed.current()
+            learning.sampler, learning.batch, learning.backup = value.sampler, value.batch, value.backup
+            self._adams.append(learner.packed)
+        n_shown = len(self.observations) + self.bonus.driver.bonus.n_replayed if self.bonus else 0
+        most = max(4 * batch_size, 2 * len(self.observations), n_shown * self.actor.actions.shape[1])
+        step.shown, step.wanted = np.zeros(n_shown, np.int64), np.zeros(most, np.int64)
+        step.bounds, step.bonus_bounds = np.zeros((2, most, 2), np.int64)
+        step.table, step.max_grad_norm = task.learner.rows.table(experience.reader), config.max_grad_norm
+        self._tables = [(step.table, task.learner.rows, step.bounds)]
+        if self.bonus is not None:
+            shortcut = self.bonus.driver.bonus.shortcut
+            step.novelty_objective, step.projection = others[0].objective, shortcut.projection()
+            step.action_coef, step.bootstrap_coef = config.action_coef, config.bootstrap_coef
+            step.recent, step.bonus_table = self.bonus.recent, shortcut.rows.table(experience.reader)
+            if step.bonus_table is not step.table:
+                self._tables.append((step.bonus_table, shortcut.rows, step.bonus_bounds))
+        return step
+
+    def _add_rows(self, step: Step) -> None:
+        """A table that has to start afresh loses other rows, which the stage will then ask for too."""
+        for table, maker, bounds in self._tables:
+            missing = {*step.wanted[: step.n_wanted][bounds[: step.n_wanted, 0] < 0].tolist()}
+            if missing:
+                table.add(
+                    self.experience.reader.of_ids(np.array([*missing], np.int64)), maker, len(step.wanted)
+                )

@@ -1,1 +1,0 @@
-"""What an agent keeps track of beside its networks: episodes, rewards, betas and noise."""

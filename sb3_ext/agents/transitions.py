@@ -1,0 +1,38 @@
+"""Adding a ``VecEnv``'s step to the buffer, as the environments gave it."""
+
+import copy
+from typing import Any
+
+import numpy as np
+
+from sb3_ext.agents.validation import check_finite
+from sb3_ext.last_observations import RAW_TERMINAL
+
+
+def store_step(
+    model: Any, actions: np.ndarray, new_obs: Any, rewards: Any, dones: Any, infos: list[Any]
+) -> None:
+    """In place of SB3's, which copies every observation and cannot undo ``VecNormalize`` exactly."""
+    normaliser, step = model._vec_normalize_env, model.num_timesteps
+    before, after = model._last_obs, new_obs
+    if normaliser is not None:
+        before = model._last_original_obs
+        after, rewards = normaliser.get_original_obs(), normaliser.get_original_reward()
+    check_finite("reward", rewards, step)
+    check_finite("observation", after, step)
+    reached, ended = after, dones.nonzero()[0]
+    if len(ended):  # a VecEnv resets at once, so ``after`` holds the next episode's first observation
+        reached = copy.deepcopy(after)
+        for env in ended:
+            _put(reached, env, infos[env].pop(RAW_TERMINAL, infos[env].get("terminal_observation")))
+        check_finite("observation", reached, step)
+    model.replay_buffer.add(before, reached, actions, rewards, dones, infos)
+    model._last_obs, model._last_original_obs = new_obs, after
+
+
+def _put(batch: Any, env: int, observation: Any) -> None:
+    if isinstance(observation, dict):
+        for name, part in observation.items():
+            batch[name][env] = part
+    elif observation is not None:
+        batch[env] = observation

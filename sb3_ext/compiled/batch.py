@@ -1,0 +1,77 @@
+"""What a learner is given for one update: the transitions, and how their targets are built."""
+
+import numpy as np
+
+from sb3_ext.compiled.jit import F, Flags, FlagTable, IndexTable, Indices, Matrix, Vector, kernel
+from sb3_ext.compiled.structs import Struct
+
+
+class Batch(Struct):
+    """n transitions, in arrays that each update fills again. An action is one output of each head."""
+
+    indices: Indices  # (n,): their places in replay
+    follows: Flags  # (n,): whether the next entry is this transition's successor
+    ids: Indices  # the observations, of which there are ``n_ids``. The first ``n_acted`` were acted on
+    n_ids: int
+    n_acted: int
+    rows: Indices  # (n,): the place of s among ``ids``
+    next_rows: Indices  # (n,): that of s'
+    heads: Indices  # where each head's outputs start, and where the last one's end
+    actions: IndexTable  # (n, heads)
+    rewards: Matrix  # (n, members)
+    discounts: Vector  # (n,): 0 after a termination
+    earns: Flags  # (n,): whether a bonus counts
+    optimism: Matrix  # (n, outputs): added to Q(s', .) inside the max
+    costs: Vector  # (n,): the share of a positive target that is taken off
+    masks: Matrix  # (n, members): 1 where a member learns from the transition
+    legal: FlagTable  # (n, outputs): in s
+    next_legal: FlagTable  # (n, outputs): in s'
+    merges: bool = True  # whether equal observations share a row
+
+    def __init__(self, n: int, n_members: int, heads: np.ndarray) -> None:
+        super().__init__(heads=heads, ids=np.zeros(2 * n, np.int64), follows=np.zeros(n, bool))
+        self.earns = np.ones(n, bool)
+        self.indices, self.rows, self.next_rows = np.zeros((3, n), np.int64)
+        self.actions = np.zeros((n, len(heads) - 1), np.int64)
+        self.rewards, self.masks = np.ones((2, n, n_members), F)
+        self.discounts, self.costs = np.zeros((2, n), F)
+        self.optimism = np.zeros((n, heads[-1]), F)
+        self.legal, self.next_legal = np.ones((2, n, heads[-1]), bool)
+
+
+class Backup(Struct):
+    """How targets are built from a ``Batch``. ``values/targets.py`` has the formulas."""
+
+    double_q: bool = False
+    advantage_coef: float = 0.0
+    huber: bool = False
+    unbiased: bool = False  # along a sequence, ``unbiased_targets``, or else the optimistic backup
+    trace: float = 0.0
+    cut_trace: float = 0.0
+    imitation: float = 0.0
+    low: float = -np.inf  # V(s') is clipped to these
+    high: float = np.inf
+    linear_range: float = np.inf  # see ``expanded``
+
+
+@kernel
+def merge_rows(batch: Batch) -> None:
+    """Given the ids of s and s' in ``rows`` and ``next_rows``, put each one's place among ``ids`` there.
+
+    One pass of a network then serves an observation however often it occurs.
+    """
+    ids, n, count = batch.ids, len(batch.rows), 0
+    places = np.full(4 * n, -1, np.int64)
+    for i in range(2 * n):
+        rows = batch.rows if i < n else batch.next_rows
+        own = rows[i % n]
+        slot = own % len(places)
+        while places[slot] >= 0 and not (batch.merges and ids[places[slot]] == own):
+            slot = (slot + 1) % len(places)
+        if places[slot] < 0:
+            places[slot], ids[count] = count, own
+            count += 1
+        rows[i % n] = places[slot]
+        if i == n - 1:
+            batch.n_acted = count
+    batch.n_ids = count

@@ -1,0 +1,119 @@
+"""The twin of ``values/targets.py``: a batch's loss and its slopes, in one loop."""
+
+import numpy as np
+
+from sb3_ext.compiled.batch import Backup, Batch
+from sb3_ext.compiled.jit import Cube, F, FlagTable, Matrix, Single, inlined, part
+
+MAX_EXPONENT, TIE = F(50), F(1e-6)
+
+
+@part
+def _expand(values: Cube, linear_range: Single) -> None:
+    """``targets.expanded``, in place."""
+    flat = values.reshape(values.size)
+    for j in range(len(flat)):
+        if flat[j] < -linear_range:
+            beyond = min(-flat[j] - linear_range, MAX_EXPONENT)
+            flat[j] += beyond - np.expm1(beyond)
+
+
+@inlined
+def _taken(values: Cube, row: int, member: int, batch: Batch, i: int) -> Single:
+    """``targets.taken``, for the action of transition ``i``."""
+    actions, total = batch.actions, F(0)
+    for head in range(actions.shape[1]):
+        total += values[row, member, actions[i, head]]
+    return total / F(actions.shape[1])
+
+
+@inlined
+def _best(
+    values: Cube, chooser: Cube, row: int, member: int, batch: Batch, legal: FlagTable, i: int
+) -> Single:
+    """``targets.best_value``, among the actions that row ``i`` of ``legal`` allows."""
+    heads, total = batch.heads, F(0)
+    for head in range(len(heads) - 1):
+        top, value = F(-np.inf), F(np.nan)
+        for a in range(heads[head], heads[head + 1]):
+            is_better = legal[i, a] & (chooser[row, member, a] > top)
+            top = chooser[row, member, a] if is_better else top
+            value = values[row, member, a] if is_better else value
+        total += value
+    return total / F(len(heads) - 1)
+
+
+@part
+def _optimistic_errors(online: Cube, old: Cube, batch: Batch, backup: Backup) -> Matrix:
+    """``targets.optimistic_errors``."""
+    _, n_members, n_outputs = online.shape
+    errors, later = np.empty((len(batch.rows), n_members), F), np.zeros(n_members, F)
+    choosing, trace = online if backup.double_q else old, F(backup.trace)
+    hopes, choices = np.empty((1, 1, n_outputs), F), np.empty((1, 1, n_outputs), F)
+    for i in range(len(errors) - 1, -1, -1):
+        row, after = batch.rows[i], batch.next_rows[i]
+        for k in range(n_members):
+            for a in range(n_outputs):
+                hopes[0, 0, a] = old[after, k, a] + batch.optimism[i, a]
+                choices[0, 0, a] = choosing[after, k, a] + batch.optimism[i, a]
+            for head in range(batch.actions.shape[1] if batch.follows[i] else 0):
+                a = batch.actions[i + 1, head]
+                hopes[0, 0, a] += trace * (later[k] - _taken(old, after, k, batch, i + 1))
+                choices[0, 0, a] += trace * (later[k] - _taken(choosing, after, k, batch, i + 1))
+            value = _best(hopes, choices, 0, 0, batch, batch.next_legal, i)
+            later[k] = batch.rewards[i, k] + batch.discounts[i] * value
+            gap = _best(old, old, row, k, batch, batch.legal, i) - _taken(old, row, k, batch, i)
+            errors[i, k] = _taken(online, row, k, batch, i) - (later[k] - F(backup.advantage_coef) * gap)
+    return errors
+
+
+@part
+def _unbiased_errors(online: Cube, old: Cube, batch: Batch, backup: Backup) -> Matrix:
+    """``targets.unbiased_errors``. It expands both arrays of values."""
+    advantage_coef, linear_range, n_members = (
+        F(backup.advantage_coef),
+        F(backup.linear_range),
+        online.shape[1],
+    )
+    if linear_range < np.inf:
+        _expand(online, linear_range)
+        _expand(old, linear_range)
+    errors, choosing = np.empty((len(batch.rows), n_members), F), online if backup.double_q else old
+    targets, surprises = np.zeros(n_members, F), np.zeros(n_members, F)  # of the step after this one
+    for i in range(len(errors) - 1, -1, -1):
+        row, after = batch.rows[i], batch.next_rows[i]
+        for k in range(n_members):
+            value = _best(old, choosing, after, k, batch, batch.next_legal, i)
+            later = min(max(value, F(backup.low)), F(backup.high))
+            if batch.follows[i] and batch.masks[i + 1, k] > 0:
+                if _taken(old, after, k, batch, i + 1) >= value - TIE * abs(value):
+                    later += F(backup.trace) * surprises[k]
+                else:
+                    later += F(backup.cut_trace) * surprises[k]
+                    later += F(backup.imitation) * max(targets[k] - value, F(0))
+            wanted = batch.rewards[i, k] + batch.discounts[i] * later
+            targets[k] = wanted = wanted - batch.costs[i] * max(wanted, F(0))
+            past, own = _taken(old, row, k, batch, i), _taken(online, row, k, batch, i)
+            past_gap = _best(old, old, row, k, batch, batch.legal, i) - past
+            surprises[k] = (wanted - advantage_coef * past_gap - past) / max(F(1) - past - linear_range, F(1))
+            gap = _best(online, online, row, k, batch, batch.legal, i) - own
+            errors[i, k] = (own + advantage_coef * gap - wanted) / max(F(1) - own - linear_range, F(1))
+    return errors
+
+
+@part
+def loss_and_slopes(online: Cube, old: Cube, batch: Batch, backup: Backup, slopes: Cube) -> float:
+    """``targets.mean_loss``. ``slopes`` gains the derivative of its sum over the members, by the outputs."""
+    if backup.unbiased:
+        errors = _unbiased_errors(online, old, batch, backup)
+    else:
+        errors = _optimistic_errors(online, old, batch, backup)
+    total, share = 0.0, F(1 / batch.actions.size)
+    for i in range(len(errors)):
+        for k in range(errors.shape[1]):
+            error = errors[i, k] * batch.masks[i, k]
+            slope = min(max(error, F(-1)), F(1)) if backup.huber else F(2) * error
+            total += (error - slope / F(2)) * slope if backup.huber else error * error
+            for head in range(batch.actions.shape[1]):
+                slopes[batch.rows[i], k, batch.actions[i, head]] += slope * share
+    return total / errors.size

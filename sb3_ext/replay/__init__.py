@@ -1,0 +1,1 @@
+"""The steps that an agent has taken, what they say about its task, and how batches are drawn from them."""

@@ -1,0 +1,86 @@
+"""An agent's view of its buffer, which a user may replace, refill or rewrite."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+
+from sb3_ext.compiled.hashing import Random
+from sb3_ext.observations import ObservationBatch, Reader
+from sb3_ext.parts import Part, Record
+from sb3_ext.replay.buffer import TransitionBuffer
+from sb3_ext.replay.denoise import Denoiser, Grid, find_noise
+from sb3_ext.replay.episodes import Episodes
+from sb3_ext.replay.reward_averages import RewardAverages
+
+LOGGED_STEPS = 64
+
+
+class Experience(Part):
+    """The buffer, its ``episodes``, and the ``reader`` that turns its ids into a network's inputs.
+
+    :param config: it reads ``denoise`` and ``average_rewards``
+    :ivar interrupts: whether the agent breaks up an episode that goes on and on
+    :ivar base: the rewards' centre
+    """
+
+    def __init__(self, buffer: TransitionBuffer, reader: Reader, random: Random, config: Any) -> None:
+        self.buffer, self.reader, self.random, self.config = buffer, reader, random, config
+        self.interrupts, self.base = True, 0.0
+        self.grids: dict[Any, Grid] = {}
+        self.denoiser: Denoiser | None = None
+        self.read_afresh()
+
+    def read_afresh(self) -> None:
+        buffer, ring = self.buffer, self.buffer.ring
+        self.reader.keys = buffer.keys
+        if buffer.denoiser is not self.denoiser:
+            buffer.set_denoiser(self.denoiser)
+        averages = RewardAverages(ring.size if self.config.average_rewards else 0, self.config.seed or 0)
+        self.ring, self.episodes = ring, Episodes(ring, self.base, self.interrupts, averages)
+
+    def catch_up(self) -> None:
+        """Take in the buffer's new steps, whoever stored them."""
+        if self.ring is not self.buffer.ring or self.ring.n_added - self.episodes.n_read > self.ring.size:
+            self.read_afresh()
+        self.episodes.catch_up()
+
+    def refresh(self) -> None:
+        is_same = self.ring is self.buffer.ring and self.buffer.denoiser is self.denoiser
+        if not is_same or self.episodes.is_outdated():
+            self.read_afresh()
+        self.buffer.random, self.episodes.interrupts = self.random, self.interrupts
+
+    def set_base(self, base: float) -> None:
+        self.base = self.episodes.base = base
+
+    def start(self, sample: Any, indices: np.ndarray) -> None:
+        self._use_grids(find_noise(self.buffer) if self.config.denoise else {})
+        self.read_afresh()
+
+    def observations(self, indices: np.ndarray) -> ObservationBatch:
+        return self.reader.of_ids(self.ring.observations[indices])
+
+    def recent_observations(self) -> ObservationBatch:
+        """What the logged means are taken over."""
+        return self.observations(self.ring.newest(LOGGED_STEPS))
+
+    def recent_states(self) -> ObservationBatch:
+        return self.reader.of_ids(self.ring.states[self.ring.newest(LOGGED_STEPS)])
+
+    def log(self, record: Record) -> None:
+        if self.grids:
+            record(
+                "exploration/noisy_entries",
+                sum(np.count_nonzero(widths) for _, widths in self.grids.values()),
+            )
+
+    def state_dict(self) -> dict[Any, Any]:
+        return {name: th.tensor(np.stack(grid)) for name, grid in self.grids.items()}
+
+    def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
+        self._use_grids({name: tuple(grid.numpy(force=True)) for name, grid in state.items()})
+
+    def _use_grids(self, grids: dict[Any, Any]) -> None:
+        self.grids = grids
+        self.denoiser = Denoiser(grids, self.buffer.codec) if grids and self.config.denoise else None

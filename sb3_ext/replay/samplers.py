@@ -1,0 +1,85 @@
+"""Drawing sequences of steps from replay."""
+
+from sb3_ext.compiled.batch import Batch
+from sb3_ext.compiled.hashing import Random, below, uniform
+from sb3_ext.compiled.jit import kernel, part
+from sb3_ext.compiled.structs import Struct
+from sb3_ext.replay.episodes import Episodes
+from sb3_ext.replay.groups import any_member, count_of
+from sb3_ext.replay.ring import Ring
+
+RECENT_STEPS = 500
+
+
+class Sampler(Struct):
+    """It draws from the best episodes' pairs, then from distinct pairs, then from recent steps or any."""
+
+    random: Random
+    length: int = 1
+    best_fraction: float = 0.0
+    distinct_fraction: float = 0.0  # of the rest, drawn evenly over state-action pairs
+    recent_fraction: float = 0.0  # of the rest again
+    # Whether a favoured step starts its sequence. The steps that led to it are a selection of lucky outcomes.
+    is_unbiased: bool = False
+
+
+@part
+def _from_best(episodes: Episodes, random: Random) -> int:
+    """Any transition with the state and action of a step of the best episodes, or -1.
+
+    Outcomes thus stay in proportion, however lucky those episodes were. A pair that was tried only once may
+    have been mere luck, so it is kept with a chance of ``trust``.
+    """
+    pairs, key = (
+        episodes.ring.pairs,
+        episodes.ring.pair_keys[episodes.best[below(random, len(episodes.best))]],
+    )
+    return (
+        any_member(pairs, key, random) if count_of(pairs, key) > 1 or uniform(random) < episodes.trust else -1
+    )
+
+
+@kernel
+def draw_sequences(sampler: Sampler, episodes: Episodes, batch: Batch) -> None:
+    """Fill in ``indices`` with sequences of one env's steps, and ``follows``.
+
+    Each lies at random around the step that was drawn. It carries on over an episode's end, since stopping
+    there would draw endings less often than other steps.
+    """
+    ring, random, count = episodes.ring, sampler.random, len(batch.indices)
+    newest, stored, n_left = ring.n_added - 1, min(ring.n_added, ring.size), -(-count // sampler.length)
+    # Rounding at random keeps small shares.
+    n_best = int(n_left * sampler.best_fraction + uniform(random)) if len(episodes.best) else 0
+    n_distinct = -1
+    for start in range(0, count, sampler.length):
+        length, favoured = min(sampler.length, count - start), -1
+        while favoured < 0 and n_best:
+            favoured, n_best = _from_best(episodes, random), n_best - 1
+        if favoured < 0 and n_distinct < 0:
+            n_distinct = int(n_left * sampler.distinct_fraction + uniform(random))
+        if favoured < 0 and n_distinct:
+            favoured = any_member(ring.pairs, ring.pairs.keys[below(random, ring.pairs.n)], random)
+            n_distinct -= 1
+        span = min(RECENT_STEPS, stored) if uniform(random) < sampler.recent_fraction else stored
+        age = below(random, span) if favoured < 0 else (newest - favoured) % ring.size
+        if favoured < 0 or not sampler.is_unbiased:
+            age += below(random, length) * ring.n_envs
+        for i in range(start, start + length):
+            # Ages wrap round within what is stored, so that every step is as likely as any other.
+            batch.indices[i] = index = (newest - (age - (i - start) * ring.n_envs) % stored) % ring.size
+            batch.follows[i] = i + 1 < start + length and ring.continues[index]
+        n_left -= 1
+
+
+@kernel
+def gather(ring: Ring, batch: Batch) -> None:
+    """Copy in the transitions' observations, actions and masks. ``merge_rows`` is still to be called."""
+    for i, index in enumerate(batch.indices):
+        batch.rows[i], batch.next_rows[i] = ring.observations[index], ring.next_observations[index]
+        for head in range(ring.actions.shape[1]):
+            batch.actions[i, head] = ring.actions[index, head]
+        for member in range(ring.masks.shape[1]):
+            batch.masks[i, member] = ring.masks[index, member]
+        for output in range(ring.legal.shape[1]):
+            batch.legal[i, output] = ring.legal[index, output]
+            batch.next_legal[i, output] = ring.next_legal[index, output]

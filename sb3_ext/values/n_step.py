@@ -1,0 +1,91 @@
+"""The published algorithms' one value: plain n-step returns of the rewards, with any bonus in them."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+
+from sb3_ext.acting.actor import Actor
+from sb3_ext.compiled.batch import Batch, merge_rows
+from sb3_ext.replay.experience import Experience
+from sb3_ext.replay.ring import Ring
+from sb3_ext.replay.samplers import draw_sequences, gather
+from sb3_ext.values.optimism import Optimism
+from sb3_ext.values.targets import without_gaps
+from sb3_ext.values.value import MainValue
+
+
+def windows(ring: Ring, starts: np.ndarray, n_steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """Follow each transition for ``n_steps``, or to its episode's end or the newest step.
+
+    Returns their indices, shaped (batch, n_steps), and each one's length. A short one repeats its last index.
+    """
+    indices, lengths = starts[None].repeat(n_steps, axis=0), np.ones_like(starts)
+    for step in range(1, n_steps):
+        going = ring.continues[indices[step - 1]]
+        indices[step] = (indices[step - 1] + going * ring.n_envs) % ring.size
+        lengths += going
+    return indices.T, lengths
+
+
+def n_step_returns(rewards: np.ndarray, lengths: np.ndarray, gamma: float) -> np.ndarray:
+    """The sum over i < length of gamma^i r_i, from (batch, n_steps, members) to (batch, members)."""
+    steps = np.arange(rewards.shape[1])
+    return np.einsum("bnk,bn->bk", rewards, gamma**steps * (steps < lengths[:, None]))
+
+
+class NStepValue(MainValue):
+    """Q in the task's own units.
+
+    :ivar scale: what optimism is multiplied by: the largest reward seen, if that is over 1
+    """
+
+    SAVED = ("scale",)
+
+    def __init__(self, experience: Experience, policy: Any, actor: Actor, bonus: Optimism | None) -> None:
+        super().__init__(experience, policy, actor)
+        self.bonus, self.scale = bonus, 1.0
+
+    def as_returns(self, outputs: np.ndarray) -> np.ndarray:
+        return without_gaps(
+            th.from_numpy(outputs), self.config.advantage_coef, self.actor.heads.tolist()
+        ).numpy()
+
+    def tune(self) -> None:
+        config, normaliser = self.config, self.experience.reader.normaliser
+        # VecNormalize has already brought its rewards to the scale that the coefficients suit.
+        if config.scale_with_reward and not (normaliser and normaliser.norm_reward):
+            self.scale = max(self.scale, self.experience.episodes.extremes[:, 1].max().item())
+        self.actor.betas[:] = self.scale
+        self.sampler.distinct_fraction = config.distinct_fraction
+        self.sampler.recent_fraction = config.recent_fraction
+        self.backup.double_q, self.backup.huber = config.double_q, config.loss == "huber"
+        self.backup.advantage_coef = config.advantage_coef
+
+    def fill(self, batch: Batch) -> None:
+        config, ring = self.config, self.experience.ring
+        draw_sequences(self.sampler, self.experience.episodes, batch)
+        gather(ring, batch)
+        indices, lengths = windows(ring, batch.indices, config.n_steps)
+        last = indices[:, -1]
+        batch.next_rows[:] = ring.next_observations[last]
+        if len(ring.legal):
+            batch.next_legal[:] = ring.next_legal[last]
+        merge_rows(batch)
+        batch.rewards[:] = n_step_returns(self._rewards(indices), lengths, config.gamma)
+        batch.discounts[:] = config.gamma**lengths * ~ring.terminations(last)
+        if self.bonus is not None:
+            self.bonus.fill_optimism(batch, self.scale * config.bootstrap_coef)
+
+    def _rewards(self, indices: np.ndarray) -> np.ndarray:
+        ring, normaliser = self.experience.ring, self.experience.reader.normaliser
+        rewards = (
+            ring.rewards[indices]
+            if normaliser is None
+            else normaliser.normalize_reward(ring.rewards[indices])
+        )
+        if self.bonus is not None and self.config.reward_coef:
+            rewards = rewards + self.config.reward_coef * self.bonus.rewards(indices.ravel()).reshape(
+                indices.shape
+            )
+        return rewards[:, :, None] + (ring.noise[indices] if len(ring.noise) else 0)

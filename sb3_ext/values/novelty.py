@@ -1,0 +1,95 @@
+"""Q_novel: the value of novelty alone, apart from the task's rewards, after Agent57 (Badia et al. 2020)."""
+
+from typing import Any
+
+import torch as th
+
+from sb3_ext.acting.actor import Actor
+from sb3_ext.acting.discovery import Discovery
+from sb3_ext.compiled.batch import Batch, merge_rows
+from sb3_ext.compiled.jit import kernel
+from sb3_ext.compiled.structs import Struct
+from sb3_ext.networks.q import EnsembleQNetwork
+from sb3_ext.observations import ObservationBatch
+from sb3_ext.parts import Record
+from sb3_ext.replay.episodes import Episodes
+from sb3_ext.replay.experience import Experience
+from sb3_ext.replay.groups import count_of
+from sb3_ext.replay.ring import has_terminated
+from sb3_ext.replay.samplers import Sampler, draw_sequences, gather
+from sb3_ext.values.optimism import Optimism
+from sb3_ext.values.value import Value
+
+GAMMA = 0.98
+# Once nothing is new, Q_novel earns this over sqrt(N), so that it leads back to pairs that were seldom tried.
+RETRY_BONUS = 0.5
+
+
+class NoveltyObjective(Struct):
+    revisit_penalty: float
+    first_visits_only: bool
+    carry_on: bool
+    retry_bonus: float
+
+
+@kernel
+def fill_novelty_batch(
+    objective: NoveltyObjective, sampler: Sampler, episodes: Episodes, batch: Batch
+) -> None:
+    """All but the bonus. Its rows are states, so that noise is never new."""
+    ring = episodes.ring
+    draw_sequences(sampler, episodes, batch)
+    gather(ring, batch)
+    for i, index in enumerate(batch.indices):
+        batch.rows[i], batch.next_rows[i] = ring.states[index], ring.next_states[index]
+        ended, is_newest = has_terminated(ring, index), (ring.n_added - 1 - index) % ring.size < ring.n_envs
+        batch.discounts[i] = GAMMA if objective.carry_on or not ended else 0.0
+        if ended and not is_newest:
+            following = (index + ring.n_envs) % ring.size
+            batch.next_rows[i] = ring.states[following]
+            for output in range(ring.legal.shape[1]):
+                batch.next_legal[i, output] = ring.legal[following, output]
+        batch.earns[i] = not (objective.first_visits_only and episodes.revisits[index])
+        batch.rewards[i, 0] = -objective.revisit_penalty * episodes.revisits[index]
+        if objective.retry_bonus:
+            batch.rewards[i, 0] += objective.retry_bonus / count_of(ring.pairs, ring.pair_keys[index]) ** 0.5
+    merge_rows(batch)
+
+
+class NoveltyValue(Value):
+    """It has no target network, and learns by the optimistic backup."""
+
+    LOSS = "train/novelty_loss"
+
+    def __init__(
+        self, experience: Experience, policy: Any, actor: Actor, discovery: Discovery, bonus: Optimism
+    ) -> None:
+        super().__init__(experience, policy, actor)
+        self.discovery, self.bonus, self.objective = discovery, bonus, NoveltyObjective()
+        self.backup.huber, self.backup.trace = True, 1.0
+
+    def networks(self) -> tuple[EnsembleQNetwork, None, th.optim.Optimizer]:
+        return self.policy.novelty_net, None, self.policy.novelty_optimizer
+
+    def tune(self) -> None:
+        config, sampler, objective = self.config, self.sampler, self.objective
+        sampler.length, sampler.distinct_fraction = config.n_steps, config.distinct_fraction
+        sampler.recent_fraction = config.recent_fraction
+        objective.revisit_penalty, objective.carry_on = config.revisit_penalty, config.carry_on
+        objective.first_visits_only = config.first_visits_only
+        objective.retry_bonus = RETRY_BONUS if config.forced_tries and self.discovery.has_dried_up else 0.0
+        self.backup.advantage_coef = config.novelty_advantage
+
+    def score(self, observations: ObservationBatch, states: ObservationBatch) -> None:
+        self.actor.novelty_values[:] = self.learner.values(states)[:, 0]
+
+    def fill(self, batch: Batch) -> None:
+        fill_novelty_batch(self.objective, self.sampler, self.experience.episodes, batch)
+        if self.config.reward_coef:
+            batch.rewards[:, 0] += self.config.reward_coef * batch.earns * self.bonus.rewards(batch.indices)
+        self.bonus.fill_optimism(batch, self.config.bootstrap_coef)
+
+    def log(self, record: Record) -> None:
+        record(
+            "train/novelty_value", self.learner.values(self.experience.recent_states()).max(2).mean().item()
+        )

@@ -1,0 +1,133 @@
+"""A bonus's three uses: when acting, inside the target's max, and as a reward."""
+
+import numpy as np
+
+from sb3_ext.acting.actor import Actor
+from sb3_ext.bonuses.driver import BonusDriver, NewSteps
+from sb3_ext.compiled.batch import Batch
+from sb3_ext.compiled.hashing import Random, below
+from sb3_ext.compiled.jit import Indices, kernel
+from sb3_ext.observations import ObservationBatch
+from sb3_ext.parts import Part, Record
+from sb3_ext.replay.experience import LOGGED_STEPS, Experience
+from sb3_ext.replay.ring import Ring
+from sb3_ext.values.recent_bonuses import RecentBonuses, forget_states, rows_to_evaluate, spread_bonuses
+
+# A bonus that is not stored catches up on the warm-up's transitions this many at a time.
+CATCH_UP_SIZE = 8
+
+
+@kernel
+def steps_to_show(ring: Ring, first: int, count: int, random: Random, shown: Indices) -> None:
+    """Fill in ``shown`` with the indices of ``count`` transitions from number ``first``, then random ones."""
+    for i in range(len(shown)):
+        shown[i] = (first + i) % ring.size if i < count else below(random, min(ring.n_added, ring.size))
+
+
+class Optimism(Part):
+    """Feeds a bonus each step's states, and gives its values to the actor and to the batches."""
+
+    def __init__(self, experience: Experience, actor: Actor, driver: BonusDriver, sees_outputs: bool) -> None:
+        """:param sees_outputs: whether the bonus takes actions as the network's outputs, or as the env's"""
+        self.experience, self.config, self.actor = experience, experience.config, actor
+        self.driver, self.sees_outputs = driver, sees_outputs
+        self.recent = RecentBonuses(actor.legal.shape[1])
+        self.error_rows = np.zeros(len(actor.states), np.int64)
+        self.n_unpaid = 0  # how many of the newest transitions have yet to be given a stored bonus
+
+    def score(self, states: ObservationBatch) -> None:
+        coef = self.config.action_coef
+        if coef and self.config.thompson:
+            errors = self.driver.bonus.evaluate_errors(states)
+            self.actor.optimism[:] = coef * errors[np.arange(len(errors)), :, self.error_rows]
+        else:
+            self.actor.optimism[:] = coef and coef * self.driver.values(states)
+
+    def fill_optimism(self, batch: Batch, coef: float) -> None:
+        """coef b(s', .), for the transitions that earn it. Only what is needed is computed."""
+        if len(rows := rows_to_evaluate(self.recent, batch, coef)):
+            bonuses = self.driver.values(self.experience.reader.of_ids(batch.ids[rows]))
+            spread_bonuses(self.recent, batch, rows, np.ascontiguousarray(bonuses), coef)
+
+    def rewards(self, indices: np.ndarray) -> np.ndarray:
+        """What these transitions earn: b(s'), b(s, a), or what was stored."""
+        ring, state_only = self.experience.ring, self.driver.bonus.state_only
+        if self.driver.is_stored:
+            if np.isnan(ring.earned[indices]).any():
+                self._pay()
+            return np.nan_to_num(ring.earned[indices])
+        # Computed now, not when the step was stored, so that old steps lose their novelty.
+        ids, rows = np.unique((ring.next_states if state_only else ring.states)[indices], return_inverse=True)
+        values = self.driver.values(self.experience.reader.of_ids(ids))
+        return values[rows, 0] if state_only else values[rows[:, None], ring.actions[indices]].mean(1)
+
+    def refresh(self) -> None:
+        self.recent.expiries.fill(0)
+        ring = self.experience.ring
+        if self.driver.is_stored and not len(ring.earned):
+            ring.earned = np.zeros(ring.size, np.float32)
+        if self.driver.is_stored:
+            recent = ring.newest(self.driver.steps_at_once * ring.n_envs)
+            self.n_unpaid = np.count_nonzero(np.isnan(ring.earned[recent]))
+
+    def start(self, sample: ObservationBatch, indices: np.ndarray) -> None:
+        ring, denoiser = self.experience.ring, self.experience.denoiser
+        states = sample if denoiser is None else sample.reader.of_keys(list(map(denoiser, sample.keys)))
+        size = ring.n_envs if self.driver.is_stored else CATCH_UP_SIZE
+        earned = self.driver.warm_up(
+            states, map(self._steps, np.split(indices, range(size, len(indices), size)))
+        )
+        if self.driver.is_stored:
+            ring.earned[indices] = np.concatenate(earned)
+
+    def observe(self) -> None:
+        """Each env has stored a new transition."""
+        ring = self.experience.ring
+        indices = ring.newest(ring.n_envs)
+        if not self.driver.is_stored:
+            self.driver.step(self._steps(indices))
+            return
+        ring.earned[indices] = np.nan
+        self.n_unpaid += len(indices)
+        if self.n_unpaid >= min(self.driver.steps_at_once * ring.n_envs, ring.size):
+            self._pay()
+
+    def begin_episodes(self, envs: np.ndarray) -> None:
+        self._pay()
+        self.driver.forget(envs.tolist())
+        if self.config.thompson:
+            self.error_rows[envs] = self.experience.random.generator.integers(
+                self.driver.bonus.k, size=len(envs)
+            )
+
+    def stop(self) -> None:
+        self._pay()  # the episodes' memories are not saved, so a loaded model could not
+
+    def log(self, record: Record) -> None:
+        ring = self.experience.ring
+        if not self.driver.is_stored:
+            record("exploration/bonus", self.driver.values(self.experience.recent_states()).mean().item())
+        elif ring.n_stored > self.n_unpaid:
+            record(
+                "exploration/bonus", np.nanmean(ring.earned[ring.newest(LOGGED_STEPS + self.n_unpaid)]).item()
+            )
+
+    def _pay(self) -> None:
+        """Store the bonuses that are owed. They wait only until one is replayed, or an episode ends."""
+        if self.n_unpaid:
+            indices = self.experience.ring.newest(self.n_unpaid)
+            self.experience.ring.earned[indices], self.n_unpaid = self.driver.step(self._steps(indices)), 0
+
+    def _steps(self, indices: np.ndarray) -> NewSteps:
+        """These consecutive transitions, followed by any replayed ones that the bonus asks for."""
+        experience, ring, n_replayed = self.experience, self.experience.ring, self.driver.bonus.n_replayed
+        shown = np.empty(len(indices) + n_replayed, np.int64)
+        steps_to_show(ring, indices.item(0), len(indices), experience.random, shown)
+        actions = ring.actions[shown]
+        if self.sees_outputs:  # a transition is then shown once for each head
+            shown, actions = shown.repeat(actions.shape[1]), actions.ravel()
+        else:
+            actions = experience.buffer.layout.actions(actions)
+        before, after = (experience.reader.of_ids(ids[shown]) for ids in (ring.states, ring.next_states))
+        forget_states(self.recent, (after if self.driver.bonus.state_only else before).ids)
+        return NewSteps(before, actions, after, ring.dones[indices] > 0, ring.n_envs)

@@ -1,0 +1,160 @@
+"""Q_task: the value of the task's own rewards, learnt steadily whatever their size."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch as th
+
+from sb3_ext.acting.actor import Actor
+from sb3_ext.acting.discovery import Discovery
+from sb3_ext.compiled.batch import Batch, merge_rows
+from sb3_ext.compiled.jit import kernel
+from sb3_ext.compiled.structs import Struct
+from sb3_ext.observations import ObservationBatch
+from sb3_ext.parts import Record
+from sb3_ext.replay.aliasing import loop_share
+from sb3_ext.replay.episodes import Episodes
+from sb3_ext.replay.experience import Experience
+from sb3_ext.replay.reward_averages import sample_means
+from sb3_ext.replay.ring import has_terminated
+from sb3_ext.replay.samplers import Sampler, draw_sequences, gather
+from sb3_ext.values.reward_scale import RewardScale, centred
+from sb3_ext.values.targets import expanded, without_gaps
+from sb3_ext.values.value import MainValue
+
+TRACE = 0.8
+# Shrinking touches every weight, so it waits until this much is due.
+LEAST_DECAY = 0.005
+# The share starts at this, and halves with every 40 good episodes.
+IMITATION, IMITATION_FADE = 0.6, 0.25
+# Taken off an action's value by ``predict``, in units, for each time that it was tried in the same state.
+REPEAT_PENALTY = 0.01
+
+
+class TaskObjective(Struct):
+    gamma: float
+    base: float
+    unit: float
+    loop_cost: float
+    revisit_cost: float
+
+
+@kernel
+def fill_task_batch(objective: TaskObjective, sampler: Sampler, episodes: Episodes, batch: Batch) -> None:
+    ring, rewards = episodes.ring, batch.rewards
+    draw_sequences(sampler, episodes, batch)
+    gather(ring, batch)
+    merge_rows(batch)
+    for i, index in enumerate(batch.indices):
+        ended, own = has_terminated(ring, index), rewards[i]
+        own.fill(ring.rewards[index])
+        if episodes.averages.has_noise:
+            sample_means(episodes.averages, index, own)
+        for k in range(len(own)):
+            reward = own[k] + (ring.noise[index, k] if len(ring.noise) else 0.0)
+            own[k] = centred(reward, ended, objective.base, objective.gamma) / objective.unit
+        batch.discounts[i] = 0.0 if ended else objective.gamma
+        batch.costs[i] = loop_share(episodes.loops, ring, index, objective.loop_cost, objective.revisit_cost)
+
+
+class TaskValue(MainValue):
+    """Q in units of the rewards seen, learnt along sequences of ``n_steps`` steps.
+
+    :param favours_rare: whether ``distinct_fraction`` applies to it. Where there is a Q_novel, that has it
+    """
+
+    def __init__(
+        self,
+        experience: Experience,
+        policy: Any,
+        actor: Actor,
+        discovery: Discovery,
+        scale: RewardScale,
+        favours_rare: bool,
+    ) -> None:
+        super().__init__(experience, policy, actor)
+        self.discovery, self.scale, self.favours_rare = discovery, scale, favours_rare
+        self.objective = TaskObjective()
+        self.sampler.is_unbiased = self.backup.unbiased = True
+        self.backup.trace = TRACE
+
+    @property
+    def advantage_coef(self) -> float:
+        return self.config.advantage_coef
+
+    @property
+    def repeat_penalty(self) -> float:
+        return REPEAT_PENALTY if self.discovery.has_partial_view and not self.scale.pays_on_the_way else 0.0
+
+    def as_returns(self, outputs: np.ndarray) -> np.ndarray:
+        values = expanded(th.from_numpy(outputs), self.scale.linear_range)
+        values = without_gaps(values, self.advantage_coef, self.actor.heads.tolist())
+        return values.numpy() * (self.scale.unit or 1.0) + self.scale.offset
+
+    def start(self, sample: Any, indices: np.ndarray) -> None:
+        ring, config = self.experience.ring, self.config
+        self.scale.start(
+            ring.rewards[indices], ring.terminations(indices), config.gamma, config.centre_rewards
+        )
+        self.experience.set_base(self.scale.base)
+
+    def refresh(self) -> None:
+        super().refresh()
+        self.experience.set_base(self.scale.base)
+
+    def tune(self) -> None:
+        config, episodes, scale = self.config, self.experience.episodes, self.scale
+        scale.note(episodes.extremes.tolist(), episodes.smallest)
+        if (factor := scale.settle(config.gamma)) != 1:
+            self.rescale(factor)
+        self.experience.set_base(scale.base)
+        self.actor.task_weight = 1.0 if config.scale_with_reward else scale.unit
+
+        sampler = self.sampler
+        sampler.length, sampler.best_fraction = config.n_steps, config.best_fraction
+        sampler.distinct_fraction = config.distinct_fraction * self.favours_rare
+        sampler.recent_fraction = config.recent_fraction
+
+        objective, has_partial_view = self.objective, episodes.loops.are_to_blame
+        objective.gamma, objective.base, objective.unit = config.gamma, scale.base, scale.unit
+        objective.loop_cost = config.loop_cost * has_partial_view
+        objective.revisit_cost = config.revisit_cost * has_partial_view
+
+        backup = self.backup
+        backup.double_q, backup.huber = config.double_q, config.loss == "huber"
+        backup.advantage_coef, backup.cut_trace = self.advantage_coef, config.cut_trace
+        # Under a partial view, good news also travels back through exploring steps while it is rare.
+        backup.imitation = IMITATION * episodes.trust**IMITATION_FADE * has_partial_view
+        backup.low, backup.high = scale.bounds if config.clip_values else (-math.inf, math.inf)
+        backup.linear_range = scale.linear_range
+
+    def rescale(self, factor: float) -> None:
+        """The unit has changed, so that values would keep their meaning if multiplied by ``factor``."""
+        # A unit shrinks only once a ruinous loss proves to be the exception, and that is then learnt anew.
+        for network in {self.policy.q_net, self.policy.q_net_target, self.policy.greedy_net}:
+            network.scale_output(min(factor, 1))
+
+    def score(self, observations: ObservationBatch, states: ObservationBatch) -> None:
+        if self.scale.unit:
+            super().score(observations, states)
+
+    def fill(self, batch: Batch) -> None:
+        fill_task_batch(self.objective, self.sampler, self.experience.episodes, batch)
+
+    def update(self, batch_size: int) -> float:
+        return super().update(batch_size) if self.scale.unit else 0.0  # until then there is nothing to learn
+
+    def after_update(self, n_updates: int) -> None:
+        """Forget what is no longer borne out: a long observation has many entries to overfit to."""
+        each = (
+            self.config.input_decay and self.config.input_decay * self.learner.optimizer.param_groups[0]["lr"]
+        )
+        if each and self.scale.unit and n_updates % (interval := math.ceil(LEAST_DECAY / each)) == 0:
+            self.learner.online.scale_inputs(math.exp(-interval * each))
+            self.learner.note_writes()
+        super().after_update(n_updates)
+
+    def log(self, record: Record) -> None:
+        values = self.as_returns(self.learner.values(self.experience.recent_observations()))
+        record("train/task_value", values.max(2).mean().item())
