@@ -70,7 +70,9 @@ class Rewarder(nn.Module):
         if self._warm_up:
             self._warm_up[-1].ended.fill(True)
 
-    def step(self, actions: np.ndarray, observations: Any, dones: np.ndarray, infos: list[Any]) -> np.ndarray:
+    def step(
+        self, actions: np.ndarray, observations: Any, rewards: np.ndarray, dones: np.ndarray, infos: list[Any]
+    ) -> np.ndarray:
         """Each env's bonus, capped. The steps of the warm-up earn none."""
         before, self._keys = self._keys, self._codec.encode(observations)
         after = [
@@ -84,6 +86,7 @@ class Rewarder(nn.Module):
             self._reader.of_keys(after),
             np.array(dones, bool),
             len(dones),
+            np.array(rewards, np.float32),
         )
         if not self.warmed_up:
             if len(self._warm_up) * len(dones) < self.learning_starts:

@@ -114,7 +114,7 @@ class IntrinsicRewardWrapper(VecEnvWrapper):
         if self._is_following:
             # Both can be set at any time.
             self._rewarder.learning_starts, self._rewarder.max_bonus = self.learning_starts, self.max_bonus
-            bonuses = self._rewarder.step(self._actions, observations, dones, infos)
+            bonuses = self._rewarder.step(self._actions, observations, rewards, dones, infos)
             intrinsic += self.coef * (self._rewarder.centred(bonuses) if self.centre_bonus else bonuses)
         for info, reward, extra in zip(infos, rewards.tolist(), intrinsic.tolist(), strict=True):
             info.update(extrinsic_reward=reward, intrinsic_reward=extra)

@@ -76,6 +76,8 @@ class BaseDQN(DQN):
     q_net_target: Any
     replay_buffer: TransitionBuffer
     action_space: Any
+    loop: Loop
+    masks: Masks
 
     def __init__(
         self,
@@ -251,7 +253,7 @@ class BaseDQN(DQN):
         reader = Reader(buffer.codec, self.device, self._vec_normalize_env, self.policy.normalize_images)
         loop = FusedLoop(Experience(buffer, reader, self._random, config), config.n_members)
         shared = {"input_ranges": loop.input_ranges, "discovery": loop.discovery, "noise": loop.experience}
-        self._kept = shared | {"masks": Masks(buffer.layout)} | self._assemble(loop)
+        self._kept: dict[str, Any] = shared | {"masks": Masks(buffer.layout)} | self._assemble(loop)
         vars(self).update(self._kept, loop=loop)
 
     def set_random_seed(self, seed: int | None = None) -> None:
@@ -313,9 +315,7 @@ class BaseDQN(DQN):
         :param action_masks: True where an action is legal. Left out, they are those seen in training
         """
         epsilon = 0.0 if deterministic else self.exploration_rate
-        return predict(
-            self.loop.main, self._kept["masks"], observation, state, episode_start, epsilon, action_masks
-        )
+        return predict(self.loop.main, self.masks, observation, state, episode_start, epsilon, action_masks)
 
     def q_values(self, observation: Any) -> np.ndarray:
         """Each action's discounted return in the task's own units, as far as it has been learnt.
@@ -375,7 +375,7 @@ class BaseDQN(DQN):
         buffer = self.replay_buffer
         buffer.check_fits(max(map(stored_size, buffer.codec.encode(self._original_obs()))))
         self._refresh()
-        self._kept["masks"].begin(venv, self.loop.actor.legal, resets_envs)
+        self.masks.begin(venv, self.loop.actor.legal, resets_envs)
         if resets_envs and self.warmed_up:
             self.loop.begin_episodes(np.arange(self.n_envs))
         self._is_learning = True
@@ -428,7 +428,7 @@ class BaseDQN(DQN):
         infos: list[dict[str, Any]],
     ) -> None:
         store_step(self, buffer_action, new_obs, reward, dones, infos)
-        self._kept["masks"].follow(self.env, self.replay_buffer, self.loop.actor.legal, dones, infos)
+        self.masks.follow(self.env, self.replay_buffer, self.loop.actor.legal, dones, infos)
         self.steps_seen += self.n_envs
         if self.warmed_up:
             self.loop.observe()

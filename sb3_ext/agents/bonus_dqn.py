@@ -163,7 +163,7 @@ class BonusDQN(BaseDQN):
     def _assemble(self, loop: Loop) -> dict[str, Any]:
         experience, actor, policy = loop.experience, loop.actor, self.policy
         bonus = None if self.bonus_type is None else self._make_bonus(loop)
-        self.bonus: Any = bonus and bonus.driver.bonus
+        self.bonus: Any = bonus and bonus.bonus
         self._settle_coefficients()
         kept = {} if bonus is None else {"bonus": self.bonus}
         if not self.two_values:

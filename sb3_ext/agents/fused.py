@@ -180,6 +180,7 @@ class FusedLoop(Loop):
     """From the first update on, it takes the fused step if that covers its parts, and else ``Loop``'s."""
 
     step: Step | None = None
+    _batch_size = 0
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, step=None)  # a copy's learners make new views
@@ -246,7 +247,7 @@ class FusedLoop(Loop):
         if not isinstance(self.main, TaskValue) or reader.normaliser or config.prior_l2:
             return False
         if self.bonus is not None:
-            bonus = self.bonus.driver.bonus
+            bonus = self.bonus.bonus
             if (
                 not (isinstance(bonus, ApproxRND) and bonus.shortcut.takes(reader))
                 or config.reward_coef
@@ -271,14 +272,14 @@ class FusedLoop(Loop):
             learning.is_on, learning.network, learning.adam = True, learner.network, learner.packed.current()
             learning.sampler, learning.batch, learning.backup = value.sampler, value.batch, value.backup
             self._adams.append(learner.packed)
-        n_shown = len(self.observations) + self.bonus.driver.bonus.n_replayed if self.bonus else 0
+        n_shown = len(self.observations) + self.bonus.bonus.n_replayed if self.bonus else 0
         most = max(4 * batch_size, 2 * len(self.observations), n_shown * self.actor.actions.shape[1])
         step.shown, step.wanted = np.zeros(n_shown, np.int64), np.zeros(most, np.int64)
         step.bounds, step.bonus_bounds = np.zeros((2, most, 2), np.int64)
         step.table, step.max_grad_norm = task.learner.rows.table(experience.reader), config.max_grad_norm
         self._tables = [(step.table, task.learner.rows, step.bounds)]
         if self.bonus is not None:
-            shortcut = self.bonus.driver.bonus.shortcut
+            shortcut = self.bonus.bonus.shortcut
             step.novelty_objective, step.projection = others[0].objective, shortcut.projection()
             step.action_coef, step.bootstrap_coef = config.action_coef, config.bootstrap_coef
             step.recent, step.bonus_table = self.bonus.recent, shortcut.rows.table(experience.reader)

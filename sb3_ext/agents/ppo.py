@@ -170,7 +170,7 @@ class BonusPPO(PPO):
         """What PPO learns from."""
         observations, rewards, dones, infos = step
         if self.rewarder:
-            bonuses = self.rewarder.step(actions, observations, dones, infos)
+            bonuses = self.rewarder.step(actions, observations, rewards, dones, infos)
             self.logger.record_mean("exploration/intrinsic_reward", self.reward_coef * bonuses.mean().item())
             bonuses = self.rewarder.centred(bonuses) if self.centre_bonus else bonuses
             rewards = rewards + self.reward_coef * bonuses

@@ -21,6 +21,9 @@ class KeyedBatch(Protocol):
     def ids(self) -> np.ndarray: ...
 
     @property
+    def keys(self) -> list[bytes]: ...
+
+    @property
     def inputs(self) -> Inputs: ...
 
     def subset(self, rows: Any) -> Self: ...
@@ -37,6 +40,7 @@ class Transitions(NamedTuple):
     ended: th.Tensor  # whether the episode is over, by an ending or by its time limit
     envs: th.Tensor  # which env took the step
     memories: list[Any]  # what ``begin_episode`` gave for the step's episode. Change it in place
+    rewards: th.Tensor  # the task's own, before any bonus or scaling by the agent
 
 
 class SavesOptimisers(nn.Module):

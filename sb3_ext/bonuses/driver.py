@@ -41,6 +41,7 @@ class NewSteps(NamedTuple):
     next_observations: KeyedBatch
     ended: np.ndarray  # one for each new step. Only an env's last one may end its episode
     n_envs: int
+    rewards: np.ndarray  # one for each new step
 
 
 def bonus_class(bonus: Any) -> type[Bonus]:
@@ -163,6 +164,7 @@ class BonusDriver:
             to_device(steps.ended, device),
             to_device(envs, device),
             [self._memories[env] for env in envs.tolist()],
+            to_device(steps.rewards, device),
         )
         rewards = th.as_tensor(bonus.step_reward(transitions)).float().numpy(force=True)
         self.forget(envs[steps.ended].tolist())

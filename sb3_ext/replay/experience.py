@@ -72,7 +72,7 @@ class Experience(Part):
         if self.grids:
             record(
                 "exploration/noisy_entries",
-                sum(np.count_nonzero(widths) for _, widths in self.grids.values()),
+                sum(int(np.count_nonzero(widths)) for _, widths in self.grids.values()),
             )
 
     def state_dict(self) -> dict[Any, Any]:

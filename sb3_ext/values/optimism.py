@@ -1,5 +1,7 @@
 """A bonus's three uses: when acting, inside the target's max, and as a reward."""
 
+from typing import Any
+
 import numpy as np
 
 from sb3_ext.acting.actor import Actor
@@ -31,6 +33,7 @@ class Optimism(Part):
         """:param sees_outputs: whether the bonus takes actions as the network's outputs, or as the env's"""
         self.experience, self.config, self.actor = experience, experience.config, actor
         self.driver, self.sees_outputs = driver, sees_outputs
+        self.bonus: Any = driver.bonus
         self.recent = RecentBonuses(actor.legal.shape[1])
         self.error_rows = np.zeros(len(actor.states), np.int64)
         self.n_unpaid = 0  # how many of the newest transitions have yet to be given a stored bonus
@@ -38,7 +41,7 @@ class Optimism(Part):
     def score(self, states: ObservationBatch) -> None:
         coef = self.config.action_coef
         if coef and self.config.thompson:
-            errors = self.driver.bonus.evaluate_errors(states)
+            errors = self.bonus.evaluate_errors(states)
             self.actor.optimism[:] = coef * errors[np.arange(len(errors)), :, self.error_rows]
         else:
             self.actor.optimism[:] = coef and coef * self.driver.values(states)
@@ -51,7 +54,7 @@ class Optimism(Part):
 
     def rewards(self, indices: np.ndarray) -> np.ndarray:
         """What these transitions earn: b(s'), b(s, a), or what was stored."""
-        ring, state_only = self.experience.ring, self.driver.bonus.state_only
+        ring, state_only = self.experience.ring, self.bonus.state_only
         if self.driver.is_stored:
             if np.isnan(ring.earned[indices]).any():
                 self._pay()
@@ -68,7 +71,7 @@ class Optimism(Part):
             ring.earned = np.zeros(ring.size, np.float32)
         if self.driver.is_stored:
             recent = ring.newest(self.driver.steps_at_once * ring.n_envs)
-            self.n_unpaid = np.count_nonzero(np.isnan(ring.earned[recent]))
+            self.n_unpaid = int(np.isnan(ring.earned[recent]).sum())
 
     def start(self, sample: ObservationBatch, indices: np.ndarray) -> None:
         ring, denoiser = self.experience.ring, self.experience.denoiser
@@ -78,7 +81,7 @@ class Optimism(Part):
             states, map(self._steps, np.split(indices, range(size, len(indices), size)))
         )
         if self.driver.is_stored:
-            ring.earned[indices] = np.concatenate(earned)
+            ring.earned[indices] = np.concatenate(list[Any](earned))
 
     def observe(self) -> None:
         """Each env has stored a new transition."""
@@ -96,9 +99,7 @@ class Optimism(Part):
         self._pay()
         self.driver.forget(envs.tolist())
         if self.config.thompson:
-            self.error_rows[envs] = self.experience.random.generator.integers(
-                self.driver.bonus.k, size=len(envs)
-            )
+            self.error_rows[envs] = self.experience.random.generator.integers(self.bonus.k, size=len(envs))
 
     def stop(self) -> None:
         self._pay()  # the episodes' memories are not saved, so a loaded model could not
@@ -120,7 +121,7 @@ class Optimism(Part):
 
     def _steps(self, indices: np.ndarray) -> NewSteps:
         """These consecutive transitions, followed by any replayed ones that the bonus asks for."""
-        experience, ring, n_replayed = self.experience, self.experience.ring, self.driver.bonus.n_replayed
+        experience, ring, n_replayed = self.experience, self.experience.ring, self.bonus.n_replayed
         shown = np.empty(len(indices) + n_replayed, np.int64)
         steps_to_show(ring, indices.item(0), len(indices), experience.random, shown)
         actions = ring.actions[shown]
@@ -129,5 +130,5 @@ class Optimism(Part):
         else:
             actions = experience.buffer.layout.actions(actions)
         before, after = (experience.reader.of_ids(ids[shown]) for ids in (ring.states, ring.next_states))
-        forget_states(self.recent, (after if self.driver.bonus.state_only else before).ids)
-        return NewSteps(before, actions, after, ring.dones[indices] > 0, ring.n_envs)
+        forget_states(self.recent, (after if self.bonus.state_only else before).ids)
+        return NewSteps(before, actions, after, ring.dones[indices] > 0, ring.n_envs, ring.rewards[indices])
