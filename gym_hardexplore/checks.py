@@ -5,9 +5,11 @@ import inspect
 import math
 from collections.abc import Callable, Collection, Iterable
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+
+Class = TypeVar("Class", bound=type)
 
 
 def check_integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
@@ -82,6 +84,15 @@ def argument_names(target: Callable[..., Any]) -> list[str]:
 def argument_defaults(target: Callable[..., Any]) -> dict[str, Any]:
     """Those of ``argument_names`` that have a default, with it."""
     return {name: p.default for name, p in _parameters(target).items() if p.default is not p.empty}
+
+
+def shows_inherited_arguments(cls: Class) -> Class:
+    """A decorator after which ``help`` lists the arguments that a constructor hands on to its parents."""
+    constructor, kind = vars(cls)["__init__"], inspect.Parameter
+    self, *_, rest = inspect.signature(constructor).parameters.values()
+    assert rest.kind == kind.VAR_KEYWORD
+    constructor.__signature__ = inspect.Signature([self, *_parameters(cls).values(), rest])
+    return cls
 
 
 def _parameters(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:

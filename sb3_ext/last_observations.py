@@ -1,6 +1,7 @@
 """Keeping an episode's last observation from what would overwrite it."""
 
 import copy
+from typing import Any
 
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
@@ -52,7 +53,7 @@ class CopyingVecEnv(DummyVecEnv):
                 info["terminal_observation"] = copy.deepcopy(observation)
                 observation, self.reset_infos[index] = env.reset()
             self._save_obs(index, observation)
-        observations = {key: part.copy() for key, part in self.buf_obs.items()}
+        observations: Any = {key: part.copy() for key, part in self.buf_obs.items()}
         return (
             observations.get(None, observations),
             self.buf_rews.copy(),

@@ -156,6 +156,13 @@ class ObservationCodec:
         return words.tobytes()
 
 
+def within_bounds(observations: Any, space: Any) -> Any:
+    """A batch with each ``Box`` clipped to its bounds."""
+    if isinstance(space, spaces.Dict):
+        return {name: within_bounds(observations[name], part) for name, part in space.items()}
+    return observations.clip(space.low, space.high) if isinstance(space, spaces.Box) else observations
+
+
 def id_of(key: bytes) -> int:
     """64 bits that stand for an observation, and are the same in every process."""
     return int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), signed=True)
@@ -166,6 +173,7 @@ class Reader:
     """How keys become a network's inputs.
 
     :param keys: by id, for the observations that replay holds
+    :param passing: the same, for those that hindsight made up for the present batch
     :param tables: the sparse rows that have been worked out (see ``RowMaker``)
     """
 
@@ -174,6 +182,7 @@ class Reader:
     normaliser: VecNormalize | None = None
     normalize_images: bool = True
     keys: dict[int, bytes] = field(default_factory=dict)
+    passing: dict[int, bytes] = field(default_factory=dict)
     tables: dict[int, Any] = field(default_factory=dict)
 
     def of_keys(self, keys: list[bytes]) -> "ObservationBatch":
@@ -187,8 +196,9 @@ class Reader:
         return batch
 
     def example(self) -> "ObservationBatch":
-        """One observation of zeros."""
-        return self.of_keys([bytes(self.codec.dense_bytes)])
+        """One observation, as near to zero as its bounds allow."""
+        space, zeros = self.codec.space, self.codec.decode([bytes(self.codec.dense_bytes)])
+        return self.of_keys(self.codec.encode(within_bounds(zeros, space)))
 
 
 class ObservationBatch:
@@ -204,7 +214,8 @@ class ObservationBatch:
 
     @cached_property
     def keys(self) -> list[bytes]:
-        return list(map(self.reader.keys.__getitem__, self.ids.tolist()))
+        held, passing = self.reader.keys, self.reader.passing
+        return [held[own] if own in held else passing[own] for own in self.ids.tolist()]
 
     @cached_property
     def ids(self) -> np.ndarray:

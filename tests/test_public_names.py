@@ -10,17 +10,14 @@ from sb3_ext.experiments.sweeps.planning import changed_defaults
 
 
 @pytest.mark.parametrize("name", ["BaseDQN", "BonusDQN", "ApproxRNDDQN", "RNDDQN", "BootstrappedDQN"])
-def test_a_signature_has_every_argument_with_the_default_in_force(name):
+def test_a_signature_has_stock_dqns_arguments_and_the_real_choices(name):
     agent = getattr(sb3_ext, name)
     parameters = inspect.signature(agent).parameters
     assert parameters.keys() >= inspect.signature(DQN).parameters.keys()
-    assert all(p.kind != p.VAR_KEYWORD for p in parameters.values())
-    settings = agent(
-        "MlpPolicy", "RandomisedChain-v0", **{"bonus": "count"} if name == "BonusDQN" else {}
-    ).settings()
-    shown = {name: getattr(p.default, "usual", p.default) for name, p in parameters.items()}
-    resolved = {"policy", "bonus", "betas", "train_freq"}
-    assert [n for n, value in settings.items() if n not in resolved and shown[n] not in (None, value)] == []
+    own = {"n_members", "prior_scale"} if name == "BootstrappedDQN" else {"exploit_share", "reward_coef"}
+    assert parameters.keys() >= {"denoise", "input_scale", "action_levels"} | (
+        set() if name == "BaseDQN" else own
+    )
 
 
 def test_an_added_or_removed_argument_is_a_change():

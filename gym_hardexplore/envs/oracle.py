@@ -26,7 +26,9 @@ class TabularTask(gym.Env):
         self.task, self.horizon = task, task.time_limit
         self.n_states, self._n_actions, _ = task.next_states.shape
         self.observation_space = gym.spaces.Box(0.0, 1.0, (self.n_states,), np.float32)
-        self.action_space = gym.spaces.Discrete(self._n_actions)
+        dials = task.dials
+        self.action_space = gym.spaces.MultiDiscrete(dials) if dials else gym.spaces.Discrete(self._n_actions)
+        self._legal = np.ones(task.rewards.shape[:2], bool) if task.legal is None else task.legal
         self._cumulative = task.probabilities.cumsum(axis=2)[..., :-1]
         expected = (task.probabilities * task.rewards).sum(axis=2)
         self._model = TabularModel(
@@ -41,15 +43,20 @@ class TabularTask(gym.Env):
         observation[check_integer("state_id", state_id, 0, self.n_states - 1)] = 1.0
         return observation
 
+    def info_of(self, state_id: int) -> dict[str, Any]:
+        """What ``info`` holds in that state."""
+        mask = {} if self.task.legal is None else {"action_mask": self._legal[state_id].astype(np.int8)}
+        return {"state_id": state_id} | mask
+
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
         self._state, self._steps, self._running = 0, 0, True
-        return self.observation_of(0), {"state_id": 0}
+        return self.observation_of(0), self.info_of(0)
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        pair = self._state, check_integer("action", np.asarray(action).item(), 0, self._n_actions - 1)
+        pair = self._state, self._number_of("action", action, self._state)
         if not self._running:
             raise gym.error.ResetNeeded("no episode is running; call reset() before step()")
         outcome = self._cumulative[pair].searchsorted(self.np_random.random(), side="right")
@@ -60,14 +67,19 @@ class TabularTask(gym.Env):
         self._steps += 1
         truncated = self._steps == self.horizon and not terminated
         self._running = not (terminated or truncated)
-        info = {"state_id": self._state}
-        return self.observation_of(self._state), float(reward), terminated, truncated, info
+        return (
+            self.observation_of(self._state),
+            float(reward),
+            terminated,
+            truncated,
+            self.info_of(self._state),
+        )
 
     def optimal_q_values(self) -> np.ndarray:
-        """Q*, by value iteration: (states, actions)."""
+        """Q*, by value iteration: (states, actions). An illegal action's is minus infinity."""
         q_values = np.zeros(self._model.rewards.shape)
         for _ in range(N_BACKUPS):
-            q_values = self._model.backup(GAMMA * q_values.max(axis=1))
+            q_values = np.where(self._legal, self._model.backup(GAMMA * q_values.max(axis=1)), -np.inf)
         return q_values
 
     def policy_value(self, policy: np.ndarray) -> float:
@@ -79,21 +91,32 @@ class TabularTask(gym.Env):
 
     def optimality(self, actions: Any) -> float:
         """The value of taking ``actions[s]`` in each state s: 0 for uniformly random play, 1 for the best."""
-        actions = [check_integer("each action", action, 0, self._n_actions - 1) for action in actions]
         if len(actions) != self.n_states:
             raise ValueError(
                 f"there must be an action for each of {self.n_states} states, got {len(actions)}"
             )
-        random = self.policy_value(np.full(self._model.rewards.shape, 1 / self._n_actions))
+        actions = [self._number_of("each action", action, state) for state, action in enumerate(actions)]
+        random = self.policy_value(self._legal / self._legal.sum(axis=1, keepdims=True))
         best = self.optimal_q_values()[0].max().item()
         return (self.policy_value(np.eye(self._n_actions)[actions]) - random) / (best - random)
 
+    def _number_of(self, name: str, action: Any, state: int) -> int:
+        if self.task.dials:
+            if action not in self.action_space:
+                raise ValueError(f"{name} must be in {self.action_space}, got {action}")
+            action = np.ravel_multi_index(tuple(action), self.task.dials)
+        number = check_integer(name, np.asarray(action).item(), 0, self._n_actions - 1)
+        if not self._legal[state, number]:
+            raise ValueError(f"action {number} is illegal in state {state}")
+        return number
+
 
 class OracleMDP(TabularTask):
-    """A generated task of ten states and three actions.
+    """A generated task of ten states and, in the first twelve kinds, three actions.
 
     :param kind: ``"dense"``, ``"slippery"``, ``"sparse"``, ``"traps"``, ``"costs"``, ``"retries"``,
-        ``"noisy"``, ``"lottery"``, ``"loops"``, ``"survival"``, ``"hurried"`` or ``"endless"``
+        ``"noisy"``, ``"lottery"``, ``"loops"``, ``"survival"``, ``"hurried"``, ``"endless"``,
+        ``"masked"``, ``"dials"`` or ``"factored"``
     :param mapping_seed: draws the task.
     """
 

@@ -23,19 +23,21 @@ class Task:
     rewards: np.ndarray  # (S, A, M)
     noise: float = 0.0  # the standard deviation of what is added to every reward
     time_limit: int | None = TIME_LIMIT
+    legal: np.ndarray | None = None  # (S, A)
+    dials: tuple[int, ...] = ()  # if any, an action is a value on each, and A counts their combinations
 
 
-def _graph(rng: Rng, chances: tuple[float, ...]) -> Task:
+def _graph(rng: Rng, chances: tuple[float, ...], n_actions: int = N_ACTIONS) -> Task:
     """Random moves that pay nothing. One action in each state leads round a ring of them all."""
-    next_states = rng.integers(N_STATES, size=(N_STATES, N_ACTIONS, len(chances)))
+    next_states = rng.integers(N_STATES, size=(N_STATES, n_actions, len(chances)))
     states = np.arange(N_STATES)
-    next_states[states, rng.integers(N_ACTIONS, size=N_STATES), 0] = (states + 1) % N_STATES
-    return Task(next_states, np.tile(chances, (N_STATES, N_ACTIONS, 1)), np.zeros(next_states.shape))
+    next_states[states, rng.integers(n_actions, size=N_STATES), 0] = (states + 1) % N_STATES
+    return Task(next_states, np.tile(chances, (N_STATES, n_actions, 1)), np.zeros(next_states.shape))
 
 
 def _paying(task: Task, rng: Rng, low: float, high: float) -> Task:
     """Each state and action also pays its own amount."""
-    return replace(task, rewards=task.rewards + rng.uniform(low, high, (N_STATES, N_ACTIONS, 1)))
+    return replace(task, rewards=task.rewards + rng.uniform(low, high, (*task.rewards.shape[:2], 1)))
 
 
 def _with_exits(task: Task, rng: Rng, prizes: list[float]) -> Task:
@@ -124,6 +126,29 @@ def endless(rng: Rng) -> Task:
     return replace(_paying(_graph(rng, (0.9, 0.1)), rng, -1, 1), time_limit=None)
 
 
+def masked(rng: Rng) -> Task:
+    """Costs until an exit. Each state has two more actions, which are illegal and would pay far more."""
+    task = costs(rng)
+    order = rng.permuted(np.tile(np.arange(N_ACTIONS + 2), (N_STATES, 1)), axis=1)
+    places, legal = (np.arange(N_STATES)[:, None], order % N_ACTIONS), order < N_ACTIONS
+    rewards = np.where(legal[..., None], task.rewards[places], 10)
+    return Task(task.next_states[places], task.probabilities[places], rewards, legal=legal)
+
+
+def dials(rng: Rng) -> Task:
+    """Two dials, each of whose combinations has its own move and reward. No sum over the dials fits them."""
+    return replace(_paying(_graph(rng, SURE, 4), rng, -1, 1), dials=(2, 2))
+
+
+def factored(rng: Rng) -> Task:
+    """Four dials, which make 81 actions. The first is as in ``dense``, and each other adds its own reward."""
+    task, sizes = dense(rng), (N_ACTIONS,) * 4
+    first, *others = np.indices(sizes).reshape(len(sizes), -1)
+    extras = sum(rng.uniform(-0.3, 0.3, (N_STATES, N_ACTIONS, 1))[:, values] for values in others)
+    moves = task.next_states[:, first], task.probabilities[:, first]
+    return Task(*moves, task.rewards[:, first] + extras, dials=sizes)
+
+
 KINDS: dict[str, Callable[[Rng], Task]] = {
     kind.__name__: kind
     for kind in (
@@ -139,6 +164,9 @@ KINDS: dict[str, Callable[[Rng], Task]] = {
         survival,
         hurried,
         endless,
+        masked,
+        dials,
+        factored,
     )
 }
 

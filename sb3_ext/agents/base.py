@@ -6,12 +6,13 @@ import math
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch as th
 from stable_baselines3 import DQN
 from stable_baselines3.common.base_class import maybe_make_env
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file
@@ -29,12 +30,14 @@ from sb3_ext.agents.fused import FusedLoop
 from sb3_ext.agents.loop import Loop
 from sb3_ext.agents.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_ext.agents.registry import merged
+from sb3_ext.agents.stock_policies import STOCK_POLICIES, adopt_stock_subclass
 from sb3_ext.agents.transitions import store_step
 from sb3_ext.compiled.hashing import Random
 from sb3_ext.last_observations import keep_last_observations, keep_raw_last_observations
 from sb3_ext.observations import Reader, check_observation_space, stored_size
 from sb3_ext.replay.buffer import TransitionBuffer
 from sb3_ext.replay.experience import Experience
+from sb3_ext.replay.hindsight import GoalBuffer, Hindsight
 from sb3_ext.storage.migrations import MODEL_FORMAT, upgrade_parameters, upgrade_settings
 
 # Updates between two looks for what a callback may have changed, such as a new layer or hook.
@@ -92,7 +95,7 @@ class BaseDQN(DQN):
         gamma: float | None = None,
         train_freq: int | tuple[int, str] | None = None,
         gradient_steps: int | None = None,
-        replay_buffer_class: type[TransitionBuffer] | None = None,
+        replay_buffer_class: type[ReplayBuffer] | None = None,
         replay_buffer_kwargs: dict[str, Any] | None = None,
         optimize_memory_usage: bool = False,
         n_steps: int | None = None,
@@ -101,7 +104,7 @@ class BaseDQN(DQN):
         exploration_initial_eps: float | None = None,
         exploration_final_eps: float | None = None,
         max_grad_norm: float | None = None,
-        input_scale: float | None = building.Config.input_scale,
+        input_scale: float | Literal["auto"] | None = "auto",
         action_levels: int | None = None,
         denoise: bool | None = None,
         stats_window_size: int = 100,
@@ -114,7 +117,11 @@ class BaseDQN(DQN):
         **settings: Any,
     ) -> None:
         given = {name: value for name, value in locals().items() if name in SETTINGS} | settings
-        given = {name: value for name, value in given.items() if value is not None or name == "input_scale"}
+        given = {name: value for name, value in given.items() if value is not None} | {
+            "input_scale": input_scale
+        }
+        if input_scale == "auto":
+            del given["input_scale"]
         self._check_names(given)
         if env is not None:
             env = maybe_make_env(env, verbose)
@@ -125,7 +132,7 @@ class BaseDQN(DQN):
         # DQN's own constructor would refuse all but Discrete actions.
         OffPolicyAlgorithm.__init__(
             self,
-            building.STOCK_POLICIES.get(policy, policy),
+            STOCK_POLICIES.get(policy, policy),
             env,  # type: ignore[arg-type]
             learning_rate=0.0,
             replay_buffer_class=replay_buffer_class or TransitionBuffer,
@@ -142,6 +149,8 @@ class BaseDQN(DQN):
         for name in SETTINGS:
             vars(self).pop(name, None)
         vars(self).update(without_numpy(given))
+        if env is not None:
+            adopt_stock_subclass(self)
         self.format_version, self.family = MODEL_FORMAT, self.FAMILY
         self.steps_seen = 0  # unlike num_timesteps, no call to learn() resets it
         self.first_budget = self.schedule_start = self._n_calls = 0
@@ -200,6 +209,9 @@ class BaseDQN(DQN):
                 raise ValueError(f"{name} cannot change once the model is built; give it to the constructor")
             setattr(self.config, name, value)
             value = getattr(self.config, name)
+            self._given.add(name)
+            for other in building.implied_by([name]).keys() - self._given:
+                self._change(other, building.implied_by([name])[other])
         elif name == "replay_buffer":
             files.check_buffer(value, self.replay_buffer)
             self.loop.experience.buffer = value
@@ -254,6 +266,8 @@ class BaseDQN(DQN):
         loop = FusedLoop(Experience(buffer, reader, self._random, config), config.n_members)
         shared = {"input_ranges": loop.input_ranges, "discovery": loop.discovery, "noise": loop.experience}
         self._kept: dict[str, Any] = shared | {"masks": Masks(buffer.layout)} | self._assemble(loop)
+        self._kept["averaging"] = loop.main.averaging
+        loop.main.hindsight = Hindsight(loop.experience) if isinstance(buffer, GoalBuffer) else None
         vars(self).update(self._kept, loop=loop)
 
     def set_random_seed(self, seed: int | None = None) -> None:
@@ -283,6 +297,7 @@ class BaseDQN(DQN):
         else:
             data, parameters, _ = load_from_zip_file(load_path_or_dict, device=device)  # type: ignore[assignment]
         upgrade_parameters(parameters, data, self)
+        parameters = dict(sorted(parameters.items(), key=lambda item: item[0] != "policy"))  # parts read it
         super().set_parameters(parameters, exact_match, device)
         # Trained weights need no random warm-up, which would also restart the bonus.
         self.warmed_up = self.warmed_up or bool(self.policy.optimizer.state)
@@ -348,7 +363,7 @@ class BaseDQN(DQN):
         steps = math.ceil(check_number("total_timesteps", total_timesteps, 0))
         name = tb_log_name or type(self).__name__
         # The kernels call BLAS, which torch.set_num_threads would not otherwise reach.
-        with _blas().limit(limits=th.get_num_threads()):
+        with _blas().limit(limits=th.get_num_threads()), self.loop.main.averaging.training(is_offline=False):
             try:
                 super().learn(steps, callback, log_interval, name, reset_num_timesteps, progress_bar)
             finally:
@@ -385,6 +400,8 @@ class BaseDQN(DQN):
         """Read the structure again: the networks, the optimisers and the buffer."""
         self._next_look = self._n_updates + LOOK_INTERVAL
         self.loop.experience.reader.normaliser = self._vec_normalize_env
+        if hindsight := self.loop.main.hindsight:
+            hindsight.env = self.env
         self.loop.refresh()
         self._tune()
 
@@ -411,11 +428,10 @@ class BaseDQN(DQN):
         return actions, actions
 
     def _end_warm_up(self) -> None:
-        if (
-            self.replay_buffer.size()
-        ):  # it has nothing if it was loaded during its warm-up, without the buffer
+        if self.replay_buffer.size():  # it is empty if the model was loaded during its warm-up
+            is_pretrained = bool(self.policy.optimizer.state)  # on inputs as they are
             self.loop.refresh()
-            self.loop.start(fits_scaler=self.config.input_scale is not None)
+            self.loop.start(fits_scaler=self.config.input_scale is not None and not is_pretrained)
             self.warmed_up = True
 
     def _store_transition(
@@ -461,8 +477,16 @@ class BaseDQN(DQN):
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         if not self.replay_buffer.size():
             raise ValueError("cannot sample from an empty replay buffer")
+        if self._is_learning:
+            self._train(gradient_steps, batch_size)
+            return
+        with self.loop.main.averaging.training(is_offline=True):
+            self._refresh()
+            self._train(gradient_steps, batch_size)
+
+    def _train(self, gradient_steps: int, batch_size: int) -> None:
         was_emptied = self.replay_buffer.ring is not self.loop.experience.ring
-        if not self._is_learning or was_emptied or self._n_updates >= self._next_look:
+        if was_emptied or self._n_updates >= self._next_look:
             self._refresh()
         if not self.warmed_up:
             self._end_warm_up()

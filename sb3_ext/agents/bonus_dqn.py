@@ -8,7 +8,7 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.type_aliases import GymEnv
 from torch import nn
 
-from gym_hardexplore.checks import check_flag, plain_data, without_numpy
+from gym_hardexplore.checks import check_flag, plain_data, shows_inherited_arguments, without_numpy
 from sb3_ext.acting.ladder import Ladder
 from sb3_ext.agents.base import BaseDQN
 from sb3_ext.agents.config import BONUS, NOVELTY, PUBLISHED, TASK, names_read_by
@@ -46,6 +46,7 @@ def default_coefficients(bonus: Bonus) -> dict[str, float]:
     return {"action_coef": 1.0, "bootstrap_coef": 1.0}
 
 
+@shows_inherited_arguments
 class BonusDQN(BaseDQN):
     """DQN with a bonus b, used in up to three places. With two values, Q below is Q_novel.
 
@@ -224,6 +225,7 @@ class BonusDQN(BaseDQN):
             raise ValueError('thompson=True needs bonus="approx_rnd", with a finite k')
 
 
+@shows_inherited_arguments
 class ApproxRNDDQN(BonusDQN):
     """``BonusDQN`` with approximate RND, used when acting and in the target's max."""
 
@@ -231,6 +233,7 @@ class ApproxRNDDQN(BonusDQN):
         super().__init__(policy, env, bonus, *args, **settings)
 
 
+@shows_inherited_arguments
 class RNDDQN(BonusDQN):
     """``BonusDQN`` with random network distillation, used as a reward."""
 

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from stable_baselines3.common.type_aliases import GymEnv
 from torch import nn
 
-from gym_hardexplore.checks import check_flag
+from gym_hardexplore.checks import check_flag, shows_inherited_arguments
 from sb3_ext.acting.turns import Turns
 from sb3_ext.agents.base import BaseDQN
 from sb3_ext.agents.config import AVERAGES, ENSEMBLE, PUBLISHED, TASK, names_read_by
@@ -44,6 +44,7 @@ SHORT_OBSERVATIONS = {
 SHORT_OBSERVATION_ADAM = {"eps": 1e-4}
 
 
+@shows_inherited_arguments
 class BootstrappedDQN(BaseDQN):
     """An ensemble Q_k = f_k + prior_scale p_k, whose members take turns to act for an episode.
 

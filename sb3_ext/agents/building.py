@@ -1,27 +1,27 @@
 """Making an agent's config, buffer and policy, for a new model or a loaded one."""
 
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 from gymnasium import spaces
-from stable_baselines3 import dqn
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from gym_hardexplore.checks import check_arguments
 from sb3_ext.agents.config import SETTINGS, Config
-from sb3_ext.agents.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
+from sb3_ext.agents.policies import MlpPolicy
 from sb3_ext.agents.registry import merged
-from sb3_ext.networks.extractors import extractor_defaults
+from sb3_ext.agents.stock_policies import STOCK_POLICIES
+from sb3_ext.networks.extractors import extractor_defaults, is_shipped
 from sb3_ext.networks.tensors import CPU
 from sb3_ext.observations import ObservationCodec
 from sb3_ext.replay.buffer import TransitionBuffer
+from sb3_ext.replay.hindsight import GoalBuffer
 
 IMAGE_BUFFER_BYTES = 2 * 10**9
-STOCK_POLICIES: dict[Any, type[MlpPolicy]] = {
-    dqn.MlpPolicy: MlpPolicy,
-    dqn.CnnPolicy: CnnPolicy,
-    dqn.MultiInputPolicy: MultiInputPolicy,
-}
+# Whoever gives one of these means it as Stable-Baselines3 does, beside its default for the other.
+PARTNERS = {"target_update_interval": {"tau": 1.0}, "exploration_initial_eps": {"exploration_fraction": 0.1}}
 BUFFER_SETTINGS = ("action_levels", "n_members", "mask_prob", "reward_noise")
 POLICY_SETTINGS = ("action_levels", "n_members", "prior_scale", "input_scale")
 
@@ -31,9 +31,19 @@ def make_config(model: Any, names: list[str], defaults: dict[str, Any]) -> Confi
     held = {name: vars(model).pop(name) for name in SETTINGS if name in vars(model)}
     given = {name: held[name] for name in names if name in held}
     by_spaces = {"gradient_steps": model.n_envs, "buffer_size": _buffer_size(model.observation_space)}
-    config = Config(**by_spaces | defaults | given)
+    if not is_shipped(model.policy_kwargs.get("features_extractor_class", _default_extractor(model))):
+        by_spaces["input_scale"] = None
+    config = Config(**by_spaces | defaults | implied_by(given) | given)
     vars(model).update({name: getattr(config, name) for name in names})
     return config
+
+
+def implied_by(names: Iterable[str]) -> dict[str, Any]:
+    return {other: value for name in names for other, value in PARTNERS.get(name, {}).items()}
+
+
+def _default_extractor(model: Any) -> type:
+    return model.policy_class.default_extractor(model.observation_space)
 
 
 def _buffer_size(space: spaces.Space) -> int:
@@ -48,7 +58,7 @@ def policy_defaults(model: Any, own: dict[str, Any]) -> dict[str, Any]:
     space, given = model.observation_space, model.policy_kwargs
     if "optimizer_class" in given:
         own = {name: value for name, value in own.items() if name != "optimizer_kwargs"}
-    kind = given.get("features_extractor_class", model.policy_class.default_extractor(space))
+    kind = given.get("features_extractor_class", _default_extractor(model))
     defaults = extractor_defaults(kind, space, given)
     return own | ({"features_extractor_kwargs": defaults} if defaults else {})
 
@@ -58,23 +68,33 @@ def check_classes(model: Any) -> None:
         raise ValueError("this file holds a stock DQN; load it with stable_baselines3.DQN.load")
     if model.family != model.FAMILY:
         raise ValueError(f"this file holds a {model.family}; load it with {model.family}.load")
-    for name, parent in (("policy_class", MlpPolicy), ("replay_buffer_class", TransitionBuffer)):
-        if not (isinstance(given := getattr(model, name), type) and issubclass(given, parent)):
+    buffer_class = _buffer_class(model)
+    classes = (
+        ("policy", model.policy_class, MlpPolicy),
+        ("replay_buffer_class", buffer_class, TransitionBuffer),
+    )
+    for name, given, parent in classes:
+        if not (isinstance(given, type) and issubclass(given, parent)):
             raise ValueError(
                 f"{name} must be a subclass of {parent.__module__}.{parent.__name__}, got {given!r}"
             )
     check_arguments("policy_kwargs", model.policy_kwargs, model.policy_class)
-    check_arguments("replay_buffer_kwargs", model.replay_buffer_kwargs, model.replay_buffer_class)
-    owned = {*BUFFER_SETTINGS, *POLICY_SETTINGS, "two_values", "novelty"}
+    check_arguments("replay_buffer_kwargs", model.replay_buffer_kwargs, buffer_class)
+    owned = {*BUFFER_SETTINGS, *POLICY_SETTINGS, "two_values", "novelty", "is_at_rest"}
     if misplaced := owned & {*model.policy_kwargs, *model.replay_buffer_kwargs}:
         raise ValueError(f"give {min(misplaced)} to the agent itself, not to its policy or buffer")
+
+
+def _buffer_class(model: Any) -> Any:
+    return GoalBuffer if model.replay_buffer_class is HerReplayBuffer else model.replay_buffer_class
 
 
 def build_policy_and_buffer(model: Any, config: Config, networks: dict[str, Any], picks_device: bool) -> None:
     """:param networks: the policy's arguments that say which networks it holds"""
     # The user's own dictionaries are what gets saved, and compared on loading.
-    given = model.policy_kwargs, model.replay_buffer_kwargs
-    for_policy = {name: getattr(config, name) for name in POLICY_SETTINGS}
+    given = model.policy_kwargs, model.replay_buffer_kwargs, model.replay_buffer_class
+    model.replay_buffer_class = _buffer_class(model)
+    for_policy = {name: getattr(config, name) for name in POLICY_SETTINGS} | {"is_at_rest": True}
     model.policy_kwargs = for_policy | networks | merged(model.policy_defaults, model.policy_kwargs)
     model.replay_buffer_kwargs = {name: getattr(config, name) for name in BUFFER_SETTINGS} | given[1]
     device, model.device = model.device, CPU if picks_device else model.device
@@ -82,7 +102,7 @@ def build_policy_and_buffer(model: Any, config: Config, networks: dict[str, Any]
         warnings.filterwarnings("ignore", "`n_steps=.*is ignored")  # the values read it, and not the buffer
         # DQN's own set-up would warn that parallel envs outnumber the short target interval.
         OffPolicyAlgorithm._setup_model(model)
-    model.policy_kwargs, model.replay_buffer_kwargs = given
+    model.policy_kwargs, model.replay_buffer_kwargs, model.replay_buffer_class = given
     if not model.policy.is_plain_mlp and device != model.device:  # a compiled one is quicker on the CPU
         model.device = model.replay_buffer.device = device
         model.policy.to(device)

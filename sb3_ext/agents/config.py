@@ -61,9 +61,12 @@ class Config:
     :param buffer_size: by default no more images than fit in 2 GB
     :param gradient_steps: by default one for each parallel env at construction, to keep the update rate
     :param n_steps: the length of a replayed sequence or, in a published algorithm, of an n-step return
-    :param exploration_fraction: a share of the first ``learn``'s steps, so a later one never raises epsilon
+    :param exploration_fraction: a share of the first ``learn``'s steps, so a later one never raises epsilon.
+        It is 0.1, as in Stable-Baselines3, if ``exploration_initial_eps`` is given
+    :param tau: 1, as in Stable-Baselines3, if ``target_update_interval`` is given
     :param input_scale: root mean square of the centred inputs, as measured over the warm-up. An entry that
-        later proves far off is scaled afresh. None leaves the inputs as they are
+        later proves far off is scaled afresh. None leaves the inputs as they are, and is the default for a
+        features extractor of your own
     :param action_levels: how many values each dimension of a ``Box`` action takes, from its low to its high
     :param double_q: let the online network choose the action in the target
     :param advantage_coef: share of the action gap taken off the target (Bellemare et al. 2016)

@@ -8,6 +8,7 @@ from typing import Any
 from stable_baselines3.common.save_util import load_from_pkl
 
 from sb3_ext.replay.buffer import TransitionBuffer
+from sb3_ext.replay.hindsight import GoalBuffer
 
 
 @contextmanager
@@ -40,6 +41,8 @@ def check_buffer(new: Any, present: TransitionBuffer) -> None:
     """Refuse one that cannot take the place of a model's ``present`` buffer."""
     if not isinstance(new, TransitionBuffer):
         raise ValueError(f"replay_buffer must be a TransitionBuffer, got {type(new).__name__}")
+    if isinstance(new, GoalBuffer) != isinstance(present, GoalBuffer):
+        raise ValueError("only one of that replay buffer and this model was built with HerReplayBuffer")
     for name in ("observation_space", "action_space", "action_levels", "n_envs", "n_members"):
         if (given := getattr(new, name)) != (own := getattr(present, name)):
             raise ValueError(f"that replay buffer has {name} {given}, and this model has {own}")

@@ -25,9 +25,9 @@ from sb3_ext.replay.episodes import Episodes, read_steps
 from sb3_ext.replay.samplers import Sampler
 from sb3_ext.values.learners.adam import PackedAdam
 from sb3_ext.values.novelty import NoveltyObjective, fill_novelty_batch
-from sb3_ext.values.optimism import steps_to_show
+from sb3_ext.values.optimism import Optimism, steps_to_show
 from sb3_ext.values.recent_bonuses import RecentBonuses, forget_states, rows_to_evaluate, spread_bonuses
-from sb3_ext.values.task import TaskObjective, TaskValue, fill_task_batch
+from sb3_ext.values.task import TaskObjective, TaskValue, draw_task_batch, scale_task_batch
 
 
 class Learning(Struct):
@@ -43,7 +43,7 @@ class Learning(Struct):
 
 
 class Step(Struct):
-    """The loop's parts. There is a ``projection`` only with novelty."""
+    """The loop's parts. Python calls any bonus but approximate RND's ``projection``, between the stages."""
 
     actor: Actor
     detours: Detours
@@ -53,6 +53,7 @@ class Step(Struct):
     task_objective: TaskObjective
     novelty: Learning
     novelty_objective: NoveltyObjective
+    has_projection: bool
     projection: Projection
     recent: RecentBonuses
     shown: Indices  # the transitions that the bonus learns from
@@ -80,7 +81,7 @@ def _want(step: Step, ids: Indices) -> None:
 def _has_rows(step: Step) -> bool:
     wanted = step.wanted[: step.n_wanted]
     n_missing = find_rows(step.table, wanted, step.bounds)
-    n_missing += find_rows(step.bonus_table, wanted, step.bonus_bounds) if step.novelty.is_on else 0
+    n_missing += find_rows(step.bonus_table, wanted, step.bonus_bounds) if step.has_projection else 0
     step.is_waiting = n_missing > 0
     step.n_wanted *= step.is_waiting
     return not step.is_waiting
@@ -106,15 +107,13 @@ def act(step: Step) -> bool:
     if not _has_rows(step):
         return False
     if step.task.is_on:
-        _put(
-            actor.task_values.ravel(),
-            q_values(step.task.network, _rows(step.table, step.bounds[:n])).ravel(),
-            1.0,
-        )
+        task = q_values(step.task.network, _rows(step.table, step.bounds[:n]))
+        _put(actor.task_values.ravel(), task.ravel(), 1.0)
     if step.novelty.is_on:
         novelty = q_values(step.novelty.network, _rows(step.table, step.bounds[n : 2 * n]))
-        errors = signed_errors(step.projection, _rows(step.bonus_table, step.bonus_bounds[n : 2 * n]))
         _put(actor.novelty_values.ravel(), novelty.ravel(), 1.0)
+    if step.has_projection:
+        errors = signed_errors(step.projection, _rows(step.bonus_table, step.bonus_bounds[n : 2 * n]))
         _put(actor.optimism.ravel(), root_mean_squares(errors).ravel(), step.action_coef)
     choose(actor, step.detours, step.episodes.ring)
     return True
@@ -131,7 +130,7 @@ def observe(step: Step) -> bool:
             _want(step, ring.states[step.shown[i // n_heads] :][:1])
     if not _has_rows(step):
         return False
-    if step.novelty.is_on:
+    if step.has_projection:
         outputs = np.empty(len(step.shown) * n_heads, np.int64)
         for i in range(len(outputs)):
             outputs[i] = ring.actions[step.shown[i // n_heads], i % n_heads]
@@ -153,17 +152,25 @@ def _add_optimism(step: Step, batch: Batch) -> None:
 
 
 @kernel
-def update(step: Step) -> bool:
+def draw(step: Step) -> None:
     novelty, task = step.novelty, step.task
-    if novelty.is_on and not step.is_waiting:
+    if novelty.is_on:
         fill_novelty_batch(step.novelty_objective, novelty.sampler, step.episodes, novelty.batch)
         _want(step, novelty.batch.ids[: novelty.batch.n_ids])
-    if task.is_on and not step.is_waiting:
-        fill_task_batch(step.task_objective, task.sampler, step.episodes, task.batch)
+    if task.is_on:
+        draw_task_batch(step.task_objective, task.sampler, step.episodes, task.batch)
+        scale_task_batch(step.task_objective, step.episodes.ring, task.batch)
         _want(step, task.batch.ids[: task.batch.n_ids])
+
+
+@kernel
+def update(step: Step) -> bool:
+    novelty, task = step.novelty, step.task
+    if not step.n_wanted:
+        draw(step)
     if not _has_rows(step):
         return False
-    if novelty.is_on:
+    if step.has_projection:
         _add_optimism(step, novelty.batch)
     start = 0
     for value in (novelty, task):
@@ -181,6 +188,7 @@ class FusedLoop(Loop):
 
     step: Step | None = None
     _batch_size = 0
+    _called_bonus: Optimism | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, step=None)  # a copy's learners make new views
@@ -190,6 +198,8 @@ class FusedLoop(Loop):
             return super().act(observations, epsilon)
         self._look(observations)
         self.detours.epsilon = epsilon
+        if self._called_bonus:
+            self._called_bonus.score(self.experience.reader.of_ids(self.actor.states))
         while not act(self.step):
             self._add_rows(self.step)
         return self.actor.actions
@@ -208,6 +218,8 @@ class FusedLoop(Loop):
             self._add_rows(step)
         if step.has_ended:
             step.episodes.rank_finished()
+        if self._called_bonus:
+            self._called_bonus.observe()
         self._follow_events()
 
     def update(self, batch_size: int, n_updates: int) -> list[float]:
@@ -218,6 +230,9 @@ class FusedLoop(Loop):
             return losses
         for adam in self._adams:
             adam.current()
+        if self._called_bonus:
+            draw(step)
+            self._called_bonus.add_to(step.novelty.batch)
         while not update(step):
             self._add_rows(step)
         self.main.after_update(n_updates)
@@ -244,16 +259,13 @@ class FusedLoop(Loop):
 
     def _is_covered(self) -> bool:
         config, reader = self.experience.config, self.experience.reader
-        if not isinstance(self.main, TaskValue) or reader.normaliser or config.prior_l2:
+        if (
+            not isinstance(self.main, TaskValue)
+            or self.main.hindsight
+            or reader.normaliser
+            or config.prior_l2
+        ):
             return False
-        if self.bonus is not None:
-            bonus = self.bonus.bonus
-            if (
-                not (isinstance(bonus, ApproxRND) and bonus.shortcut.takes(reader))
-                or config.reward_coef
-                or config.thompson
-            ):
-                return False
         return all(isinstance(getattr(value.learner, "packed", None), PackedAdam) for value in self.values)
 
     def _linked(self, batch_size: int) -> Step:
@@ -272,15 +284,20 @@ class FusedLoop(Loop):
             learning.is_on, learning.network, learning.adam = True, learner.network, learner.packed.current()
             learning.sampler, learning.batch, learning.backup = value.sampler, value.batch, value.backup
             self._adams.append(learner.packed)
-        n_shown = len(self.observations) + self.bonus.bonus.n_replayed if self.bonus else 0
+        bonus: Any = self.bonus and self.bonus.bonus
+        is_compiled = isinstance(bonus, ApproxRND) and bonus.shortcut.takes(experience.reader)
+        step.has_projection = is_compiled and not (config.reward_coef or config.thompson)
+        self._called_bonus = None if step.has_projection else self.bonus
+        n_shown = len(self.observations) + bonus.n_replayed if step.has_projection else 0
         most = max(4 * batch_size, 2 * len(self.observations), n_shown * self.actor.actions.shape[1])
         step.shown, step.wanted = np.zeros(n_shown, np.int64), np.zeros(most, np.int64)
         step.bounds, step.bonus_bounds = np.zeros((2, most, 2), np.int64)
         step.table, step.max_grad_norm = task.learner.rows.table(experience.reader), config.max_grad_norm
         self._tables = [(step.table, task.learner.rows, step.bounds)]
-        if self.bonus is not None:
-            shortcut = self.bonus.bonus.shortcut
-            step.novelty_objective, step.projection = others[0].objective, shortcut.projection()
+        if others:
+            step.novelty_objective = others[0].objective
+        if self.bonus and step.has_projection:
+            shortcut, step.projection = bonus.shortcut, bonus.shortcut.projection()
             step.action_coef, step.bootstrap_coef = config.action_coef, config.bootstrap_coef
             step.recent, step.bonus_table = self.bonus.recent, shortcut.rows.table(experience.reader)
             if step.bonus_table is not step.table:

@@ -1,6 +1,5 @@
 """The policies, which hold an agent's networks."""
 
-import copy
 from typing import Any
 
 import torch as th
@@ -16,6 +15,7 @@ from sb3_ext.networks.extractors import DictExtractor, SmallImageExtractor, Stri
 from sb3_ext.networks.layers import LeakyReLU
 from sb3_ext.networks.q import EnsembleQNetwork
 from sb3_ext.networks.scaling import scaler_for
+from sb3_ext.networks.tensors import copy_of
 
 STRIDED_HEAD = 256
 
@@ -29,7 +29,8 @@ class MlpPolicy(DQNPolicy):
     :param input_scale: see ``InputScaler``; None leaves inputs as they are
     :param two_values: build the networks of an agent with two values. ``q_net`` is then the task's
     :param novelty: add a ``novelty_net`` like it, with its own ``novelty_optimizer``
-    :param smoothed: add a ``smoothed_net`` for ``predict``, which the agent keeps at its average weights
+    :param is_at_rest: see ``Averaging``
+    :param smoothed: add a ``smoothed_net``, so that the agent predicts with its average weights
     :param layer_norm: LayerNorm before each hidden activation. None is as ``two_values``
     """
 
@@ -49,11 +50,13 @@ class MlpPolicy(DQNPolicy):
         novelty: bool = False,
         layer_norm: bool | None = None,
         smoothed: bool = False,
+        is_at_rest: bool = False,
         **kwargs: Any,
     ) -> None:
         self.action_levels, self.layout = action_levels, ActionLayout(action_space, action_levels)
         self.n_members, self.prior_scale, self.input_scale = n_members, prior_scale, input_scale
         self.two_values, self.novelty, self.smoothed = two_values, novelty, check_flag("smoothed", smoothed)
+        self.is_at_rest = is_at_rest
         self.layer_norm = two_values if layer_norm is None else check_flag("layer_norm", layer_norm)
         for width in kwargs.get("net_arch") or ():
             check_integer("each width in net_arch", width, 1, 2**16)
@@ -92,6 +95,7 @@ class MlpPolicy(DQNPolicy):
             network.scaler, network.prior, network.prior_scale = scaler, prior, self.prior_scale
         if prior is not None:
             prior.scaler = scaler
+            self.q_net_target.prior = copy_of(prior, shared=[scaler])  # polyak_update would zero a shared one
         self.q_net_target.set_training_mode(False)
         self.restart_smoothing()
 
@@ -108,14 +112,16 @@ class MlpPolicy(DQNPolicy):
             self.novelty_optimizer = self.optimizer_class(self.novelty_net.trained_parameters(), **settings)
 
     def restart_smoothing(self) -> None:
-        """Make any ``smoothed_net`` a copy of the target network as it is now."""
+        """Make any ``smoothed_net`` a copy of ``q_net`` as it is now."""
         if self.smoothed:
-            shared = self.q_net.scaler, self.q_net.prior
-            self.smoothed_net = copy.deepcopy(self.q_net_target, {id(part): part for part in shared})
+            self.smoothed_net = copy_of(self.q_net, shared=[self.q_net.scaler, self.q_net.prior])
+            self.smoothed_net.set_training_mode(False)
 
     @property
     def greedy_net(self) -> EnsembleQNetwork:
-        """What ``predict`` is greedy on. Without a ``smoothed_net``, two values use the target network."""
+        """What ``predict`` is greedy on: ``q_net``, but for the time of a ``learn`` or ``train``."""
+        if self.is_at_rest:
+            return self.q_net
         return self.smoothed_net if self.smoothed else self.q_net_target if self.two_values else self.q_net
 
     def _predict(self, obs: PyTorchObs, deterministic: bool = True) -> th.Tensor:
@@ -141,6 +147,7 @@ class MlpPolicy(DQNPolicy):
             "layer_norm",
             "smoothed",
             "action_levels",
+            "is_at_rest",
         )
         return super()._get_constructor_parameters() | {name: getattr(self, name) for name in own}
 

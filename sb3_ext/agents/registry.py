@@ -57,7 +57,6 @@ _THESIS = {
     "advantage_coef": 0.7,
     "recent_fraction": 0.5,
     "distinct_fraction": 0.0,
-    "input_scale": 0.5,
     "bootstrap_coef": 0.0,
     "loop_penalty": 0.0,
     "scale_with_reward": False,

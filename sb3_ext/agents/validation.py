@@ -13,6 +13,7 @@ from sb3_ext.networks.actions import levels_of
 from sb3_ext.networks.q import EnsembleQNetwork
 from sb3_ext.networks.tensors import has_hooks
 from sb3_ext.replay.buffer import TransitionBuffer
+from sb3_ext.replay.hindsight import GoalBuffer
 
 _OWN_PREDICTS = ("sb3_ext.", "stable_baselines3.")
 
@@ -33,6 +34,10 @@ def check_normaliser(normaliser: VecNormalize | None, env: Any) -> None:
 def check_changes(model: Any) -> None:
     """Speak up about what a user has changed that stock DQN's training would use, and this does not."""
     buffer = model.replay_buffer
+    if isinstance(buffer, GoalBuffer) and not model.env.has_attr("compute_reward"):
+        raise ValueError(
+            "HerReplayBuffer needs an env with compute_reward(achieved_goal, desired_goal, info)"
+        )
     replaced = {
         "the replay buffer's sample()": _is_replaced(buffer, "sample", TransitionBuffer),
         "the replay buffer's _get_samples()": _is_replaced(buffer, "_get_samples", TransitionBuffer),

@@ -3,13 +3,14 @@
 from collections import OrderedDict
 from typing import Any
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 
 from gym_hardexplore.checks import check_flag, check_integer, check_positive
-from sb3_ext.bonuses.base import Bonus
+from sb3_ext.bonuses.base import Bonus, KeyedBatch
 from sb3_ext.bonuses.digests import digests
-from sb3_ext.networks.tensors import Inputs, flatten_inputs
+from sb3_ext.networks.tensors import Inputs, flatten_inputs, to_device
 
 
 class CountBonus(Bonus):
@@ -36,19 +37,46 @@ class CountBonus(Bonus):
         self.max_states = check_integer("max_states", max_states, 1)
         self._unseen = [0] * (1 if state_only else int(action_space.n))
         self._counts: OrderedDict[int, list[int]] = OrderedDict()
+        self._digests: dict[int, int] = {}  # by an observation's id
 
     def forward(self, observations: Inputs) -> th.Tensor:
         rows = flatten_inputs(observations)
-        counts = [self._counts.get(state, self._unseen) for state in digests(rows)]
-        return (1 + rows.new_tensor(counts)) ** -self.power
+        return to_device(self._values(digests(rows)), rows.device)
 
     def update(self, observations: Inputs, actions: th.Tensor, next_observations: Inputs) -> None:
-        states = digests(next_observations if self.state_only else observations)
-        for state, action in zip(states, actions.tolist(), strict=True):
+        self._count(digests(next_observations if self.state_only else observations), actions.tolist())
+
+    def _values(self, states: list[int]) -> np.ndarray:
+        counts = np.array([self._counts.get(state, self._unseen) for state in states], np.float32)
+        return (1 + counts) ** -self.power
+
+    def _count(self, states: list[int], actions: list[Any]) -> None:
+        for state, action in zip(states, actions, strict=True):
             self._counts.setdefault(state, self._unseen.copy())[0 if self.state_only else action] += 1
             self._counts.move_to_end(state)
             if len(self._counts) > self.max_states:
                 self._counts.popitem(last=False)
+
+    # As agents call it: the same, without decoding an observation that it has met before.
+
+    def evaluate(self, batch: KeyedBatch) -> np.ndarray:
+        return self._values(self._states(batch)) if type(self) is CountBonus else super().evaluate(batch)
+
+    def learn(self, batch: KeyedBatch, actions: np.ndarray, next_batch: KeyedBatch) -> None:
+        if type(self) is CountBonus:
+            self._count(self._states(next_batch if self.state_only else batch), actions.tolist())
+        else:
+            super().learn(batch, actions, next_batch)
+
+    def _states(self, batch: KeyedBatch) -> list[int]:
+        ids, known = batch.ids.tolist(), self._digests
+        if len(known) > self.max_states:
+            known.clear()
+        if new := [row for row, own in enumerate(ids) if own not in known]:
+            known.update(
+                zip(batch.ids[new].tolist(), digests(self.inputs_of(batch.subset(new))), strict=True)
+            )
+        return [known[own] for own in ids]
 
     def get_extra_state(self) -> dict[str, Any]:
         return {"states": th.tensor(list(self._counts)), "counts": th.tensor(list(self._counts.values()))}

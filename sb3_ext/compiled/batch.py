@@ -19,6 +19,7 @@ class Batch(Struct):
     heads: Indices  # where each head's outputs start, and where the last one's end
     actions: IndexTable  # (n, heads)
     rewards: Matrix  # (n, members)
+    ended: Flags  # (n,): whether it terminated
     discounts: Vector  # (n,): 0 after a termination
     earns: Flags  # (n,): whether a bonus counts
     optimism: Matrix  # (n, outputs): added to Q(s', .) inside the max
@@ -30,7 +31,7 @@ class Batch(Struct):
 
     def __init__(self, n: int, n_members: int, heads: np.ndarray) -> None:
         super().__init__(heads=heads, ids=np.zeros(2 * n, np.int64), follows=np.zeros(n, bool))
-        self.earns = np.ones(n, bool)
+        self.earns, self.ended = np.ones(n, bool), np.zeros(n, bool)
         self.indices, self.rows, self.next_rows = np.zeros((3, n), np.int64)
         self.actions = np.zeros((n, len(heads) - 1), np.int64)
         self.rewards, self.masks = np.ones((2, n, n_members), F)

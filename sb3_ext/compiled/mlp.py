@@ -33,7 +33,6 @@ class Network(Struct):
     n_rows: int  # the weights begin with this many rows, one for each input, that a step may skip
     row_size: int
     touched: Flags  # the inputs that have a gradient
-    changed: Flags  # the rows that may differ from the target's
 
 
 def layout_of(widths: list[int], n_members: int) -> np.ndarray:

@@ -118,7 +118,7 @@ def adam_step(network: Network, adam: Adam) -> None:
         if adam.awake_until[row] >= step:
             missed = step - adam.row_steps[row]
             _adam(network, adam, row, F(adam.beta2**missed if missed > 1 else adam.beta2), rate, eps)
-            adam.row_steps[row], network.changed[row] = step, True
+            adam.row_steps[row] = step
     _adam(network, adam, network.n_rows, F(adam.beta2), rate, eps)
 
 
@@ -149,11 +149,6 @@ def rmsprop_step(weights: Vector, gradient: Vector, squares: Vector, settings: V
 @kernel
 def follow(network: Network, tau: Single) -> None:
     """target += tau (weights - target)."""
-    for row in range(network.n_rows + 1):
-        if row < network.n_rows:
-            if not network.changed[row]:
-                continue
-            network.changed[row] = tau < 1
-        own, other = _row(network, network.target, row), _row(network, network.weights, row)
-        for j in range(len(own)):
-            own[j] = own[j] + tau * (other[j] - own[j]) if tau < 1 else other[j]
+    own, other = network.target, network.weights
+    for j in range(len(own)):
+        own[j] = own[j] + tau * (other[j] - own[j]) if tau < 1 else other[j]

@@ -111,7 +111,7 @@ def _unbox(struct_type: StructType, value: Any, c: Any) -> Any:
 class _Fields(AttributeTemplate):
     key = StructType
 
-    def generic_resolve(self, struct_type: StructType, name: str) -> Any:
+    def generic_resolve(self, struct_type: StructType, name: str) -> Any:  # type: ignore[override]
         return struct_type.fields[name][0] if name in struct_type.fields else None
 
 

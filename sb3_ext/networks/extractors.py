@@ -118,6 +118,11 @@ class DictExtractor(BaseFeaturesExtractor):
         )
 
 
+def is_shipped(kind: type) -> bool:
+    """Whether it is ours or Stable-Baselines3's. Another may do anything, such as read inputs as ids."""
+    return kind.__module__ in (__name__, BaseFeaturesExtractor.__module__)
+
+
 def extractor_defaults(kind: type, space: Any, policy_kwargs: dict[str, Any]) -> dict[str, Any]:
     """What an extractor of this kind must be told of the images in ``space``, unless the user has told it."""
     given, owner = policy_kwargs.get("features_extractor_kwargs") or {}, "features_extractor_kwargs"

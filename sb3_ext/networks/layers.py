@@ -1,13 +1,13 @@
 """Layers, among them those that run every member of an ensemble at once."""
 
-import copy
 from collections.abc import Sequence
+from functools import partial
 
 import torch as th
 from torch import nn
 from torch.func import functional_call, stack_module_state, vmap
 
-from sb3_ext.networks.tensors import Inputs
+from sb3_ext.networks.tensors import Inputs, copy_of
 
 
 class LeakyReLU(nn.LeakyReLU):
@@ -97,20 +97,27 @@ class StackedLinear(nn.Module):
 
 
 class StackedModule(nn.Module):
-    """Like modules, one for each member, run as one computation on a shared input.
+    """Like modules, one for each member, on a shared input.
 
     Every parameter and buffer, and the output, gains a leading member axis.
+
+    :param at_once: run them as one computation, which not every module allows
     """
 
-    def __init__(self, members: list[nn.Module]) -> None:
+    def __init__(self, members: list[nn.Module], at_once: bool) -> None:
         super().__init__()
-        self.stack = copy.deepcopy(members[0])
+        self.stack, self.n_members, self.at_once = copy_of(members[0]), len(members), at_once
         parameters, buffers = stack_module_state(members)
-        for name, tensor in (parameters | buffers).items():
-            owner, _, attribute = name.rpartition(".")
-            value = nn.Parameter(tensor, tensor.requires_grad) if name in parameters else tensor
-            setattr(self.stack.get_submodule(owner), attribute, value)
+        own = dict(self.stack.named_parameters()) | dict(self.stack.named_buffers())
+        stacked = {id(own[name]): nn.Parameter(p, p.requires_grad) for name, p in parameters.items()}
+        stacked |= {id(own[name]): tensor for name, tensor in buffers.items()}
+        for part in self.stack.modules():  # by identity, so that tied weights stay tied
+            for name, tensor in [*part.named_parameters(recurse=False), *part.named_buffers(recurse=False)]:
+                setattr(part, name, stacked[id(tensor)])
 
     def forward(self, inputs: Inputs) -> th.Tensor:
         state = dict(self.stack.named_parameters()) | dict(self.stack.named_buffers())
-        return vmap(lambda own: functional_call(self.stack, own, (inputs,)), randomness="different")(state)
+        run = partial(functional_call, self.stack, args=(inputs,))
+        if self.at_once:
+            return vmap(run)(state)
+        return th.stack([run({name: t[k] for name, t in state.items()}) for k in range(self.n_members)])

@@ -14,6 +14,7 @@ from stable_baselines3.dqn.policies import QNetwork
 from torch import nn
 
 from sb3_ext.memory import check_memory
+from sb3_ext.networks.extractors import is_shipped
 from sb3_ext.networks.layers import FanOutLinear, InputLinear, StackedLinear, StackedModule
 from sb3_ext.networks.tensors import Inputs
 
@@ -60,7 +61,8 @@ class EnsembleQNetwork(QNetwork):
         # Members share no weights, so an extractor that has any is repeated for each.
         is_stacked = n_members > 1 and any(True for _ in extractor.parameters())
         if is_stacked:
-            extractor = StackedModule([extractor, *(make_extractor() for _ in range(n_members - 1))])
+            members = [extractor, *(make_extractor() for _ in range(n_members - 1))]
+            extractor = StackedModule(members, at_once=is_shipped(type(extractor)))
         self.features_extractor = extractor
         layers: list[nn.Module] = []
         for n_in, n_out in sizes:

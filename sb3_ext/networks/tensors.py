@@ -1,5 +1,7 @@
 """Small helpers for tensors and modules."""
 
+import copy
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,13 @@ Inputs = th.Tensor | dict[str, th.Tensor]
 
 def has_hooks(part: Any) -> bool:
     return any(getattr(part, name, None) for name in _HOOKS)
+
+
+def copy_of(module: Any, shared: Sequence[Any] = ()) -> Any:
+    """A deep copy, even with ``weight_norm`` or a kept activation, whose tensors torch refuses to copy."""
+    held = (value for part in module.modules() for value in vars(part).values() if th.is_tensor(value))
+    detached = {id(tensor): tensor.detach().clone() for tensor in held if not tensor.is_leaf}
+    return copy.deepcopy(module, detached | {id(part): part for part in shared})
 
 
 def to_device(array: np.ndarray, device: th.device) -> th.Tensor:

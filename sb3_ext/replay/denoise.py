@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_ext.observations import ObservationCodec
+from sb3_ext.observations import ObservationCodec, within_bounds
 from sb3_ext.replay.buffer import TransitionBuffer
 
 LEAST_SAMPLE, MAX_SAMPLE = 50, 500
@@ -83,7 +83,7 @@ class Denoiser:
     def arrays(self, observations: Any) -> Any:
         parts = _parts(observations)
         parts = parts | {name: snapped(parts[name], *grid) for name, grid in self._grids.items()}
-        return parts.get(None, parts)
+        return within_bounds(parts.get(None, parts), self._codec.space)
 
 
 def _parts(value: Any) -> dict[Any, Any]:

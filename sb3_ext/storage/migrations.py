@@ -35,6 +35,8 @@ def upgrade_settings(saved: dict[str, Any]) -> None:
         saved["bonus_kwargs"].setdefault("channels_last", None)  # as its layers were built
     if version < 3 and is_ensemble:
         saved["cut_trace"] = 0.0  # it weighed an uncorrected return, and a corrected one is unstable with it
+    if version < 3 and saved.get("two_values"):
+        saved["policy_defaults"]["smoothed"] = True  # it starts from the target network, which predict used
     for name in DROPPED:
         saved.pop(name, None)
     saved["format_version"] = MODEL_FORMAT
@@ -66,6 +68,7 @@ def upgrade_parameters(saved: dict[str, Any], data: dict[str, Any], model: Any) 
         data.pop(name, None)
     own = model.get_parameters()
     saved.update({name: own[name] for name in ("input_ranges", "discovery", "masks")})
+    saved["averaging"] = own["averaging"] | {"is_at_rest": False, "n_updates": data.get("_n_updates", 0)}
     saved.update({name: state for name, state in moved.items() if name in own})
 
 

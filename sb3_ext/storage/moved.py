@@ -30,7 +30,7 @@ def moved_from(module: str) -> Callable[[str], Any]:
 class MovedModules(MetaPathFinder, Loader):
     """Stands in for the modules that are gone, since SB3 and torch give no way to pass an unpickler."""
 
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:  # type: ignore[override]
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
         return ModuleSpec(name, self) if name in MOVED else None
 
     def exec_module(self, module: ModuleType) -> None:

@@ -67,25 +67,26 @@ class NStepValue(MainValue):
         draw_sequences(self.sampler, self.experience.episodes, batch)
         gather(ring, batch)
         indices, lengths = windows(ring, batch.indices, config.n_steps)
-        last = indices[:, -1]
-        batch.next_rows[:] = ring.next_observations[last]
+        last, rewards = indices[:, -1], ring.rewards[indices]
+        batch.next_rows[:], batch.ended[:] = ring.next_observations[last], ring.terminations(last)
+        if self.hindsight:  # a step with another goal stands alone
+            places, paid, ended = self.hindsight.relabel(batch)
+            rewards[places, 0], batch.ended[places] = paid, ended
+            lengths[places], last[places] = 1, batch.indices[places]
         if len(ring.legal):
             batch.next_legal[:] = ring.next_legal[last]
         merge_rows(batch)
-        batch.rewards[:] = n_step_returns(self._rewards(indices), lengths, config.gamma)
-        batch.discounts[:] = config.gamma**lengths * ~ring.terminations(last)
+        batch.rewards[:] = n_step_returns(self._shaped(rewards, indices), lengths, config.gamma)
+        batch.discounts[:] = config.gamma**lengths * ~batch.ended
         if self.bonus is not None:
             self.bonus.fill_optimism(batch, self.scale * config.bootstrap_coef)
 
-    def _rewards(self, indices: np.ndarray) -> np.ndarray:
+    def _shaped(self, rewards: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        """These transitions' rewards, with any normalising, bonus and noise: (batch, n_steps, members)."""
         ring, normaliser = self.experience.ring, self.experience.reader.normaliser
-        rewards = (
-            ring.rewards[indices]
-            if normaliser is None
-            else normaliser.normalize_reward(ring.rewards[indices])
-        )
+        if normaliser is not None:
+            rewards = normaliser.normalize_reward(rewards)
         if self.bonus is not None and self.config.reward_coef:
-            rewards = rewards + self.config.reward_coef * self.bonus.rewards(indices.ravel()).reshape(
-                indices.shape
-            )
+            bonuses = self.bonus.rewards(indices.ravel()).reshape(indices.shape)
+            rewards = rewards + self.config.reward_coef * bonuses
         return rewards[:, :, None] + (ring.noise[indices] if len(ring.noise) else 0)

@@ -85,9 +85,7 @@ class NoveltyValue(Value):
 
     def fill(self, batch: Batch) -> None:
         fill_novelty_batch(self.objective, self.sampler, self.experience.episodes, batch)
-        if self.config.reward_coef:
-            batch.rewards[:, 0] += self.config.reward_coef * batch.earns * self.bonus.rewards(batch.indices)
-        self.bonus.fill_optimism(batch, self.config.bootstrap_coef)
+        self.bonus.add_to(batch)
 
     def log(self, record: Record) -> None:
         record(

@@ -46,6 +46,12 @@ class Optimism(Part):
         else:
             self.actor.optimism[:] = coef and coef * self.driver.values(states)
 
+    def add_to(self, batch: Batch) -> None:
+        """Give Q_novel's batch its bonuses."""
+        if self.config.reward_coef:
+            batch.rewards[:, 0] += self.config.reward_coef * batch.earns * self.rewards(batch.indices)
+        self.fill_optimism(batch, self.config.bootstrap_coef)
+
     def fill_optimism(self, batch: Batch, coef: float) -> None:
         """coef b(s', .), for the transitions that earn it. Only what is needed is computed."""
         if len(rows := rows_to_evaluate(self.recent, batch, coef)):

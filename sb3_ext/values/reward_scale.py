@@ -90,6 +90,12 @@ class RewardScale(Saved):
         if smallest < self.smallest:
             self.smallest, self.gamma = smallest, math.nan
 
+    def note_rewards(self, rewards: np.ndarray, ended: np.ndarray) -> bool:
+        """``note`` for some rewards. Returns whether any was of a new size."""
+        kinds = rewards[~ended].tolist(), rewards[ended].tolist()
+        self.note([[min(own, default=math.inf), max(own, default=-math.inf)] for own in kinds], math.inf)
+        return math.isnan(self.gamma)
+
     def settle(self, gamma: float) -> float:
         """Take in what was noted. Returns the factor by which values must change to keep their meaning."""
         if gamma == self.gamma:

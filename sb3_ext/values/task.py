@@ -17,7 +17,7 @@ from sb3_ext.replay.aliasing import loop_share
 from sb3_ext.replay.episodes import Episodes
 from sb3_ext.replay.experience import Experience
 from sb3_ext.replay.reward_averages import sample_means
-from sb3_ext.replay.ring import has_terminated
+from sb3_ext.replay.ring import Ring, has_terminated
 from sb3_ext.replay.samplers import Sampler, draw_sequences, gather
 from sb3_ext.values.reward_scale import RewardScale, centred
 from sb3_ext.values.targets import expanded, without_gaps
@@ -41,21 +41,30 @@ class TaskObjective(Struct):
 
 
 @kernel
-def fill_task_batch(objective: TaskObjective, sampler: Sampler, episodes: Episodes, batch: Batch) -> None:
-    ring, rewards = episodes.ring, batch.rewards
+def draw_task_batch(objective: TaskObjective, sampler: Sampler, episodes: Episodes, batch: Batch) -> None:
+    """Transitions, with their rewards in the task's own units."""
+    ring = episodes.ring
     draw_sequences(sampler, episodes, batch)
     gather(ring, batch)
+    for i, index in enumerate(batch.indices):
+        batch.rewards[i].fill(ring.rewards[index])
+        if episodes.averages.has_noise:
+            sample_means(episodes.averages, index, batch.rewards[i])
+        batch.ended[i] = has_terminated(ring, index)
+        batch.costs[i] = loop_share(episodes.loops, ring, index, objective.loop_cost, objective.revisit_cost)
+
+
+@kernel
+def scale_task_batch(objective: TaskObjective, ring: Ring, batch: Batch) -> None:
+    """Give each member its noise, and centre and scale the rewards."""
     merge_rows(batch)
     for i, index in enumerate(batch.indices):
-        ended, own = has_terminated(ring, index), rewards[i]
-        own.fill(ring.rewards[index])
-        if episodes.averages.has_noise:
-            sample_means(episodes.averages, index, own)
-        for k in range(len(own)):
-            reward = own[k] + (ring.noise[index, k] if len(ring.noise) else 0.0)
-            own[k] = centred(reward, ended, objective.base, objective.gamma) / objective.unit
-        batch.discounts[i] = 0.0 if ended else objective.gamma
-        batch.costs[i] = loop_share(episodes.loops, ring, index, objective.loop_cost, objective.revisit_cost)
+        for k in range(batch.rewards.shape[1]):
+            reward = batch.rewards[i, k] + (ring.noise[index, k] if len(ring.noise) else 0.0)
+            batch.rewards[i, k] = (
+                centred(reward, batch.ended[i], objective.base, objective.gamma) / objective.unit
+            )
+        batch.discounts[i] = 0.0 if batch.ended[i] else objective.gamma
 
 
 class TaskValue(MainValue):
@@ -140,9 +149,17 @@ class TaskValue(MainValue):
             super().score(observations, states)
 
     def fill(self, batch: Batch) -> None:
-        fill_task_batch(self.objective, self.sampler, self.experience.episodes, batch)
+        draw_task_batch(self.objective, self.sampler, self.experience.episodes, batch)
+        if self.hindsight:
+            places, rewards, ended = self.hindsight.relabel(batch)
+            batch.rewards[places], batch.ended[places], batch.costs[places] = rewards[:, None], ended, 0
+            if self.scale.note_rewards(rewards, ended):
+                self.tune()
+        scale_task_batch(self.objective, self.experience.ring, batch)
 
     def update(self, batch_size: int) -> float:
+        if self.hindsight and not self.scale.unit:  # only another goal may have paid yet
+            self.fill(Batch(batch_size, self.learner.online.n_members, self.actor.heads))
         return super().update(batch_size) if self.scale.unit else 0.0  # until then there is nothing to learn
 
     def after_update(self, n_updates: int) -> None:
@@ -152,7 +169,6 @@ class TaskValue(MainValue):
         )
         if each and self.scale.unit and n_updates % (interval := math.ceil(LEAST_DECAY / each)) == 0:
             self.learner.online.scale_inputs(math.exp(-interval * each))
-            self.learner.note_writes()
         super().after_update(n_updates)
 
     def log(self, record: Record) -> None:

@@ -11,14 +11,10 @@ from sb3_ext.networks.q import EnsembleQNetwork
 from sb3_ext.observations import ObservationBatch
 from sb3_ext.parts import Part
 from sb3_ext.replay.experience import Experience
+from sb3_ext.replay.hindsight import Hindsight
 from sb3_ext.replay.samplers import Sampler
+from sb3_ext.values.averaging import Averaging
 from sb3_ext.values.learners import Learner, make_learner
-from sb3_ext.values.learners.autograd import follow, paired
-
-# Actions may differ by less than one update's jitter, so ``predict`` averages the weights: over this share
-# of the updates so far, up to a limit.
-SMOOTHING_SHARE, MAX_SMOOTHING_UPDATES = 0.05, 2500
-SMOOTHING_INTERVAL = 32
 
 
 class Value(Part):
@@ -67,6 +63,11 @@ class MainValue(Value):
     """
 
     anchors: Any = ()
+    hindsight: Hindsight | None = None
+
+    def __init__(self, experience: Experience, policy: Any, actor: Actor) -> None:
+        super().__init__(experience, policy, actor)
+        self.averaging = Averaging(policy)
 
     def networks(self) -> tuple[EnsembleQNetwork, EnsembleQNetwork, th.optim.Optimizer]:
         return self.policy.q_net, self.policy.q_net_target, self.policy.optimizer
@@ -81,22 +82,13 @@ class MainValue(Value):
         return 0.0
 
     def refresh(self) -> None:
-        before = self.learner
         super().refresh()
         self.learner.anchors, self.learner.pull = self.anchors, self.config.prior_l2
-        if (
-            self.learner is not before
-            and self.policy.greedy_net.describe() != self.policy.q_net_target.describe()
-        ):
-            self.policy.restart_smoothing()
-        self._smoothed = paired(self.policy.q_net, self.policy.greedy_net)
+        self.averaging.refresh()
 
     def score(self, observations: ObservationBatch, states: ObservationBatch) -> None:
         self.actor.task_values[:] = self.learner.values(observations)
 
     def after_update(self, n_updates: int) -> None:
         """Update number ``n_updates`` has been made."""
-        span = min(SMOOTHING_SHARE * n_updates, MAX_SMOOTHING_UPDATES)
-        interval = max(min(int(span), SMOOTHING_INTERVAL), 1)
-        if n_updates % interval == 0 and self.policy.smoothed:
-            follow(self._smoothed, min(interval / span, 1))
+        self.averaging.count_update()

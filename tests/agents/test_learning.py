@@ -112,6 +112,7 @@ def test_with_one_value_optimism_scales_with_the_largest_reward_above_one(
     unseen = np.full((1, 4), 0.1, np.float32)
     expected = model.q_net(th.tensor(unseen)).numpy(force=True) + factor * 2 * model.bonus_values(unseen)
     np.testing.assert_allclose(scores(model, unseen), expected, atol=1e-3)
+    model.train(1, 8)
     batch = model.loop.main.batch
     reached = model.replay_buffer.decode(batch.ids[batch.next_rows])
     np.testing.assert_allclose(batch.optimism, factor * 3 * model.bonus_values(reached), atol=1e-3)

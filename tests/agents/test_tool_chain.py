@@ -1,5 +1,7 @@
 """Every deep agent with Stable-Baselines3's own tools, and on every kind of observation."""
 
+import itertools
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -28,6 +30,11 @@ FAMILIES = ["approx-rnd", "approx-rnd-action", "rnd", "count", "bsp"]
 
 def carts(count=1):
     return make_vec_env("CartPole-v1", count, env_kwargs={"max_episode_steps": 6})
+
+
+def paying_by_turns(env):
+    rewards = itertools.cycle([0.0, 0.0, 1.0])
+    return gym.wrappers.TransformReward(env, lambda _: next(rewards))
 
 
 def assert_trains_and_reloads(model, folder):
@@ -73,7 +80,7 @@ def test_subprocesses_set_env_and_loading_with_more_envs(name, small, processes,
     model = small(name, processes).learn(20)
     model.set_env(carts(2))
     assert model.learn(20, reset_num_timesteps=False).replay_buffer.size() == 20
-    assert not model.replay_buffer.continues[9].any()
+    assert not model.replay_buffer.ring.continues[18:20].any()
     model.save(tmp_path / "model")
     assert type(model).load(tmp_path / "model", carts(3)).learn(30).replay_buffer.size() == 10
 
@@ -89,7 +96,9 @@ def test_parameters_move_between_models_as_copies(name, small, learned_state, as
 
 
 def test_frame_stacks(name, small, tmp_path):
-    env = VecFrameStack(make_vec_env("RandomMaze-v0"), 2, channels_order="first")
+    env = VecFrameStack(
+        make_vec_env("RandomMaze-v0", wrapper_class=paying_by_turns), 2, channels_order="first"
+    )
     assert_trains_and_reloads(small(name, env, policy="CnnPolicy"), tmp_path)
 
 

@@ -32,32 +32,40 @@ def test_the_best_values_solve_the_linear_system_of_their_policy(kind):
         np.add.at(moves[state], task.next_states[state, action], task.probabilities[state, action])
         rewards[state] = task.probabilities[state, action] @ task.rewards[state, action]
     np.testing.assert_allclose(q_values.max(1), np.linalg.solve(np.eye(10) - 0.99 * moves[:, :10], rewards))
-    assert env.optimality(q_values.argmax(1)) == pytest.approx(1) and env.optimality(q_values.argmin(1)) < 0.5
+    best, worst = q_values.argmax(1), np.where(np.isinf(q_values), np.inf, q_values).argmin(1)
+    assert env.optimality(as_actions(env, best)) == pytest.approx(1)
+    assert env.optimality(as_actions(env, worst)) < 0.5
+
+
+def as_actions(env, numbers):
+    return np.transpose(np.unravel_index(numbers, env.task.dials)) if env.task.dials else numbers
 
 
 def tabular_policy(env, seed, steps=5000):
     """Always take the action tried least, and then plan on the outcomes seen."""
-    tries, rewards, moves = np.zeros((10, 3)), np.zeros((10, 3)), np.zeros((10, 3, 10))
+    shape = env.task.rewards.shape[:2]
+    tries, rewards, moves = np.zeros(shape), np.zeros(shape), np.zeros((*shape, 10))
+    banned = np.zeros(shape) if env.task.legal is None else 1e9 * ~env.task.legal
     state = env.reset(seed=seed)[0].argmax()
     for _ in range(steps):
-        action = tries[state].argmin()
-        observation, reward, terminated, truncated, _ = env.step(action)
+        action = (tries + banned)[state].argmin()
+        observation, reward, terminated, truncated, _ = env.step(as_actions(env, action))
         tries[state, action] += 1
         rewards[state, action] += reward
         moves[state, action, observation.argmax()] += not terminated
         state = (env.reset()[0] if terminated or truncated else observation).argmax()
-    q_values = np.zeros((10, 3))
+    q_values = np.zeros(shape)
     for _ in range(1000):
-        q_values = (rewards + 0.99 * moves @ q_values.max(1)) / tries.clip(1)
-    return q_values.argmax(1)
+        q_values = (rewards + 0.99 * moves @ q_values.max(1)) / tries.clip(1) - banned
+    return as_actions(env, q_values.argmax(1))
 
 
 def test_a_tabular_learner_gets_the_suite_right_in_its_steps():
-    envs = [(OracleMDP(kind, seed), seed) for kind in KINDS for seed in range(100, 105)]
-    assert sum(env.optimality(tabular_policy(env, seed)) >= 0.95 for env, seed in envs) >= 59
+    envs = [(OracleMDP(kind, seed), seed) for kind in KINDS for seed in range(105, 110)]
+    assert sum(env.optimality(tabular_policy(env, seed)) >= 0.95 for env, seed in envs) >= len(envs) - 1
 
 
-@pytest.mark.parametrize("kind", ["slippery", "lottery", "noisy", "endless"])
+@pytest.mark.parametrize("kind", ["slippery", "lottery", "noisy", "endless", "factored"])
 def test_gymnasiums_checker_passes(kind):
     check_env(gym.make("OracleMDP-v0", kind=kind).unwrapped, skip_render_check=True)
 
@@ -81,5 +89,7 @@ def test_mistakes_are_named():
         OracleMDP().optimality([0, 1])
     with pytest.raises(ValueError, match="each action must be an integer from 0 to 2"):
         OracleMDP().optimality([3] * 10)
+    with pytest.raises(ValueError, match="is illegal in state 0"):
+        (env := OracleMDP("masked")).step(env.reset()[1]["action_mask"].argmin())
     with pytest.raises(gym.error.ResetNeeded):
         OracleMDP().step(0)

@@ -1,8 +1,8 @@
 """Gradient features: phi(s, a) is the gradient of a network's output a with respect to its parameters."""
 
-import copy
 from collections import Counter
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves, tree_map
 
 from sb3_ext.networks.layers import InputLinear
-from sb3_ext.networks.tensors import Inputs, has_hooks
+from sb3_ext.networks.tensors import Inputs, copy_of, has_hooks
 
 # A batch is worked through in pieces whose features and temporaries hold about this many floats.
 MAX_CHUNK_FLOATS = 2**24
@@ -93,6 +93,20 @@ def autodiff_gradients(network: nn.Module, names: list[str], inputs: Inputs) -> 
     return th.cat([gradients[name].reshape(*gradients[name].shape[:2], -1) for name in names], dim=2)
 
 
+@th.enable_grad()
+def looped_gradients(network: nn.Module, names: list[str], inputs: Inputs) -> th.Tensor:
+    """The same, one output of one row at a time, for a network that ``vmap`` cannot follow."""
+    parameters = {name: network.get_parameter(name).detach().requires_grad_() for name in names}
+
+    def gradient(output: th.Tensor) -> th.Tensor:
+        parts = th.autograd.grad(output, [*parameters.values()], retain_graph=True, materialize_grads=True)
+        return th.cat([part.flatten() for part in parts])
+
+    rows = (tree_map(itemgetter(slice(i, i + 1)), inputs) for i in range(len(tree_leaves(inputs)[0])))
+    outputs = (functional_call(network, parameters, (row,))[0] for row in rows)
+    return th.stack([th.stack(list(map(gradient, own))) for own in outputs])
+
+
 class GradientFeatures(nn.Module):
     """Computes ``Features`` on its own copy of a network, whose output is (batch, actions).
 
@@ -103,17 +117,23 @@ class GradientFeatures(nn.Module):
 
     def __init__(self, network: nn.Module, example: Inputs) -> None:
         super().__init__()
-        self.network = copy.deepcopy(network).eval()
+        self.network = copy_of(network).eval()
         self.layers = _plain_layers(self.network, example)
         covered = {id(p) for layer in self.layers for p in layer.parameters()}
         named = self.network.named_parameters()
         self._other_names = [name for name, p in named if p.requires_grad and id(p) not in covered]
         if not self.layers and not self._other_names:
             raise ValueError("gradient features need a network with trainable parameters")
+        trained = [name for name, p in self.network.named_parameters() if p.requires_grad]
         self.network.requires_grad_(False)
         self._copied = list(zip(_tensor_places(self.network), _tensor_places(network), strict=True))
         self.mlp = [] if self._other_names else _final_mlp(self.network, self.layers)
-        blocks = self(example).blocks
+        self._differentiate = autodiff_gradients
+        try:
+            blocks = self(example).blocks
+        except RuntimeError:  # such as a recurrent layer, or a branch on a value
+            self.layers, self._other_names, self._differentiate = [], trained, looped_gradients
+            blocks = self(example).blocks
         self.size = sum(x.shape[1] * s.shape[2] for x, s in blocks)
         self.n_actions: int = blocks[0].signals.shape[1]
         self.floats_per_row = sum(x.numel() + s.numel() for x, s in blocks)
@@ -143,7 +163,7 @@ class GradientFeatures(nn.Module):
             return Features(self._mlp_blocks(inputs, actions))
         blocks = self._fast_blocks(inputs, actions) if self.layers else []
         if self._other_names:
-            gradients = autodiff_gradients(self.network, self._other_names, inputs)
+            gradients = self._differentiate(self.network, self._other_names, inputs)
             if actions is not None:
                 gradients = gradients.take_along_dim(actions[:, None, None], dim=1)
             blocks.append(_whole(gradients))

@@ -89,9 +89,6 @@ class Learner:
     def refresh(self) -> None:
         """Notice changes from outside."""
 
-    def note_writes(self) -> None:
-        """Weights have been written in place."""
-
     def update_target(self, tau: float) -> None:
         assert self.target is not None
         follow(paired(self.online, self.target), tau)

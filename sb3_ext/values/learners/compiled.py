@@ -35,14 +35,10 @@ class CompiledLearner(Learner):
         online = self.online
         if self._signature() != self._packed_for:
             self._pack()
-        self.note_writes()
         self.network.prior_scale = online.prior_scale
         extractor: Any = online.features_extractor
         extractor = extractor.flatten if type(extractor) is FlattenExtractor else extractor
         self.rows = RowMaker(online.scaler, extractor, online.features_dim)
-
-    def note_writes(self) -> None:
-        self.network.changed[:] = True
 
     def values(self, observations: ObservationBatch) -> np.ndarray:
         return q_values(self.network, self.rows(observations))
@@ -62,7 +58,7 @@ class CompiledLearner(Learner):
             for parameter, own in zip(self.parameters, self._gradients, strict=True):
                 parameter.grad = own if parameter.requires_grad else None
             self._descend(max_norm)
-            network.gradient[:], network.changed[:] = 0, True
+            network.gradient[:] = 0
             return
         if self.pull:
             for parameter, own, anchor in zip(self.parameters, self._gradients, self.anchors, strict=True):
@@ -101,7 +97,6 @@ class CompiledLearner(Learner):
             n_rows=widths[0] if by_input else 0,
             row_size=online.n_members * widths[1],
             touched=np.zeros(widths[0], bool),
-            changed=np.ones(widths[0], bool),
         )
         self.packed: PackedAdam | PackedRMSprop | None = None
         if is_plain(optimizer, th.optim.Adam, self.parameters):

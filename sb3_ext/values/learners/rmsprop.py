@@ -22,5 +22,4 @@ class PackedRMSprop:
         rmsprop_step(
             network.weights, network.gradient, squares, rmsprop_settings(self._optimizer.param_groups[0])
         )
-        network.changed |= network.touched
         network.touched[:] = False
