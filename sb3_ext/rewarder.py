@@ -9,6 +9,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
 
 from gym_hardexplore.checks import check_integer, check_positive, without_numpy
+from sb3_ext.bonuses.approx_rnd import ApproxRND
 from sb3_ext.bonuses.base import Bonus
 from sb3_ext.bonuses.driver import BonusDriver, NewSteps, bonus_class, full_arguments
 from sb3_ext.last_observations import keep_last_observations
@@ -20,8 +21,24 @@ MAX_BONUS = 10.0
 MEAN_STEPS = 1000
 
 
+def first_action(space: spaces.Space) -> Any:
+    """What to add to an action of Stable-Baselines3's, which counts from 0 whatever the space says."""
+    return space.start if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) else 0
+
+
+def from_zero(space: Any) -> spaces.Space:
+    """The space of those actions."""
+    if not np.any(first_action(space)):
+        return space
+    return (
+        spaces.Discrete(space.n) if isinstance(space, spaces.Discrete) else spaces.MultiDiscrete(space.nvec)
+    )
+
+
 class Rewarder(nn.Module):
     """Follows a ``VecEnv``'s steps, and gives each its bonus before the bonus learns from it.
+
+    It takes actions, and shows them to the bonus, counted from 0.
 
     :ivar arguments: the bonus's own, in full
     """
@@ -48,8 +65,11 @@ class Rewarder(nn.Module):
             )
         self._codec = ObservationCodec(observation_space)
         self._reader = Reader(self._codec, device)
-        self._action_type = action_space.dtype
-        self._driver = BonusDriver(kind, arguments, observation_space, action_space, self._reader.example())
+        self._action_type = np.float32 if isinstance(action_space, spaces.Box) else np.int64
+        # With no list of actions to rank, approximate RND's network has one output: the next state's.
+        self._drops_actions = issubclass(kind, ApproxRND) and not isinstance(action_space, spaces.Discrete)
+        actions = spaces.Discrete(1) if self._drops_actions else from_zero(action_space)
+        self._driver = BonusDriver(kind, arguments, observation_space, actions, self._reader.example())
         self.bonus = self._driver.bonus
         self.warmed_up = False
         self._warm_up: list[NewSteps] = []
@@ -80,6 +100,8 @@ class Rewarder(nn.Module):
             for key, done, info in zip(self._keys, dones, infos, strict=True)
         ]
         taken = np.array(actions, self._action_type)
+        if self._drops_actions:
+            before, taken = after, np.zeros(len(dones), np.int64)
         steps = NewSteps(
             self._reader.of_keys(before),
             taken,

@@ -22,7 +22,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 from gym_hardexplore.checks import check_flag, check_number
 from sb3_ext.bonuses.base import Bonus
 from sb3_ext.observations import check_observation_space
-from sb3_ext.rewarder import LEARNING_STARTS, MAX_BONUS, Rewarder
+from sb3_ext.rewarder import LEARNING_STARTS, MAX_BONUS, Rewarder, first_action, from_zero
 from sb3_ext.storage.migrations import WRAPPER_FORMAT, upgrade_wrapper
 
 
@@ -30,7 +30,8 @@ class IntrinsicRewardWrapper(VecEnvWrapper):
     """Turns each reward r into r + coef (min(b(s'), max_bonus) - its recent mean), then trains the bonus b.
 
     At an episode's end s' is its true last observation. Logged returns stay extrinsic, and each ``info``
-    gains ``extrinsic_reward`` and ``intrinsic_reward``, the two parts of the sum.
+    gains ``extrinsic_reward`` and ``intrinsic_reward``, the two parts of the sum. Its discrete actions
+    count from 0, as Stable-Baselines3's algorithms need, and reach the envs with their ``start`` added.
 
     :param venv: put ``VecNormalize``, if you use it, outside this wrapper
     :param bonus: a name, as ``BonusDQN`` takes it, or a ``Bonus`` subclass. One that ranks actions gives
@@ -58,7 +59,7 @@ class IntrinsicRewardWrapper(VecEnvWrapper):
         centre_bonus: bool = True,
     ) -> None:
         _check_venv(venv)
-        super().__init__(venv)
+        super().__init__(venv, action_space=from_zero(venv.action_space))
         # Without a monitor beneath the bonus, evaluate_policy would sum the rewards that include it. It
         # stays out of the chain of wrappers, which EvalCallback needs to be alike in both environments.
         monitored = is_vecenv_wrapped(venv, VecMonitor) or venv.env_is_wrapped(Monitor)[0]
@@ -106,7 +107,7 @@ class IntrinsicRewardWrapper(VecEnvWrapper):
         if self.training and not self._is_following:
             self._rewarder.reset(self.venv, self._observations)
         self._actions, self._is_following = np.array(actions), self.training
-        self.venv.step_async(actions)
+        self.venv.step_async(self._actions + first_action(self.venv.action_space))
 
     def step_wait(self) -> VecEnvStepReturn:
         observations, rewards, dones, infos = self._monitored.step_wait()
@@ -130,16 +131,19 @@ class IntrinsicRewardWrapper(VecEnvWrapper):
         """b for a batch of observations, before ``coef`` and the cap: (batch, 1), or (batch, actions)."""
         return self._rewarder.values(observations)
 
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments as they now stand, but for ``venv`` and ``device``."""
+        names = "coef", "training", "learning_starts", "max_bonus", "centre_bonus", "bonus_kwargs"
+        return {name: getattr(self, name) for name in names} | {"bonus": self.bonus_type}
+
     def save(self, save_path: str | Path | io.BufferedIOBase) -> None:
         """Write the settings and all that the bonus has learnt to a zip file."""
-        names = "coef", "training", "learning_starts", "max_bonus", "centre_bonus"
-        settings = {name: getattr(self, name) for name in names}
         data = {
             "family": "IntrinsicRewardWrapper",
             "format_version": WRAPPER_FORMAT,
-            "settings": settings | {"bonus": self.bonus_type, "bonus_kwargs": self.bonus_kwargs},
+            "settings": self.settings(),
             "observation_space": self.observation_space,
-            "action_space": self.action_space,
+            "action_space": self.venv.action_space,
             "warmed_up": self.warmed_up,
         }
         save_to_zip_file(save_path, data, params={"bonus": self.bonus.state_dict()})

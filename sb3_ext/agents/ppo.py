@@ -8,22 +8,28 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3 import PPO
 from stable_baselines3.common.base_class import maybe_make_env
+from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
+from stable_baselines3.common.policies import (
+    ActorCriticCnnPolicy,
+    ActorCriticPolicy,
+    MultiInputActorCriticPolicy,
+)
 from stable_baselines3.common.preprocessing import is_image_space, preprocess_obs
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.utils import obs_as_tensor
+from stable_baselines3.common.utils import FloatSchedule, obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from gym_hardexplore.checks import argument_defaults, argument_names, check_flag, check_number, plain_data
+from gym_hardexplore.checks import argument_names, check_flag, check_number, plain_data
 from sb3_ext.bonuses.base import Bonus
 from sb3_ext.bonuses.driver import bonus_options
 from sb3_ext.networks.extractors import DictExtractor, SmallImageExtractor, has_large_images
 from sb3_ext.networks.scaling import RunningMoments
-from sb3_ext.networks.tensors import Inputs, flatten_inputs
+from sb3_ext.networks.tensors import CPU, Inputs, flatten_inputs
 from sb3_ext.observations import check_observation_space
-from sb3_ext.rewarder import Rewarder
+from sb3_ext.rewarder import Rewarder, first_action
 from sb3_ext.storage.migrations import PPO_FORMAT, upgrade_ppo
 
 # RL Baselines3 Zoo's settings for MiniGrid and for Atari, without their schedules. Both have 8 envs.
@@ -54,7 +60,8 @@ class BonusPPO(PPO):
 
     :param bonus: a name, as ``BonusDQN`` takes it, a ``Bonus`` subclass, or None for plain PPO
     :param bonus_kwargs: passed to the bonus
-    :param reward_coef: its weight. None is 0.01
+    :param reward_coef: its weight against the task's rewards. None is 0.01. PPO normalises its advantages,
+        so until the task pays, any weight above 0 explores alike
     :param normalize: do as ``VecNormalize`` does to the rewards and, unless the policy has a CNN or your own
         extractor, to the observations
     :param centre_bonus: take the bonus's recent mean off it. False is as in the papers, where the bonus pays
@@ -86,25 +93,54 @@ class BonusPPO(PPO):
         self.centre_bonus = check_flag("centre_bonus", centre_bonus)
         self.family, self.format_version = "BonusPPO", PPO_FORMAT
         self.return_moments = RunningMeanStd(shape=())
+        self.policy_defaults: dict[str, Any] = {}  # kept apart, since load() compares the user's own
+        self._picks_device = kwargs.get("device", "auto") == "auto"
         if env is not None and kwargs.get("_init_setup_model", True):
             env = maybe_make_env(env, kwargs.get("verbose", 0))
-            kwargs = self._with_defaults(policy, env, kwargs)
-        self.given = plain_data({name: value for name, value in kwargs.items() if name != "device"})
+            check_observation_space(space := env.observation_space)
+            kind = self.policy_aliases.get(policy, policy)
+            self.policy_defaults = _policy_defaults(kind, space, kwargs.get("policy_kwargs") or {}, normalize)
+            n_steps = max(ROLLOUT_STEPS // getattr(env, "num_envs", 1), 1)
+            kwargs = {
+                "n_steps": n_steps,
+                **(IMAGE_DEFAULTS if has_large_images(space) else FLAT_DEFAULTS),
+                **kwargs,
+            }
         super().__init__(policy, env, **kwargs)  # type: ignore[arg-type]
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Stock PPO reads some settings only as it is built, and would ignore a change."""
+        is_built = "rewarder" in vars(self)
+        if is_built and name in ("clip_range", "clip_range_vf") and value is not None:
+            value = FloatSchedule(value)
+        super().__setattr__(name, value)
+        if is_built and name in ("gamma", "gae_lambda"):
+            setattr(self.rollout_buffer, name, value)
+        elif is_built and name == "learning_rate":
+            self._setup_lr_schedule()
+
     def settings(self) -> dict[str, Any]:
-        """Every constructor argument that shapes learning, resolved, in a form that JSON can hold."""
-        own: dict[str, Any] = {
-            "bonus": self.bonus_type,
-            "reward_coef": self.reward_coef,
-            "normalize": self.normalize,
-            "centre_bonus": self.centre_bonus,
-        }
-        options = {} if self.bonus is None else bonus_options(type(self.bonus))
-        own |= {"policy": self.policy_class.__name__, "bonus_kwargs": options | self.bonus_kwargs}
-        settings = plain_data(argument_defaults(PPO) | self.given | own)
+        """Every constructor argument that shapes learning, as it now stands, in a form that JSON can hold."""
         skipped = ("env", "device", "verbose", "tensorboard_log", "stats_window_size", "_init_setup_model")
-        return {name: settings[name] for name in argument_names(BonusPPO) if name not in skipped}
+        settings = {name: getattr(self, name) for name in argument_names(BonusPPO) if name not in skipped}
+        options = {} if self.bonus is None else bonus_options(type(self.bonus))
+        is_stock_buffer = self.rollout_buffer_class in (RolloutBuffer, DictRolloutBuffer)
+        settings.update(
+            policy=self.policy_class.__name__,
+            policy_kwargs=self.policy_defaults | self.policy_kwargs,
+            bonus=self.bonus_type,
+            bonus_kwargs=options | self.bonus_kwargs,
+            clip_range=_as_given(self.clip_range),
+            clip_range_vf=_as_given(self.clip_range_vf),
+            rollout_buffer_class=None if is_stock_buffer else self.rollout_buffer_class,
+            rollout_buffer_kwargs=self.rollout_buffer_kwargs or None,
+        )
+        return plain_data(settings)
+
+    def predict(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, Any]:
+        actions, state = super().predict(*args, **kwargs)
+        actions += first_action(self.action_space)
+        return actions, state
 
     def collect_rollouts(self, env: VecEnv, *args: Any, **kwargs: Any) -> bool:
         return super().collect_rollouts(_Reshaped(env, self._rewards), *args, **kwargs)
@@ -117,32 +153,17 @@ class BonusPPO(PPO):
                 observations = obs_as_tensor(self.rollout_buffer.observations, self.device)
                 extractor.moments.update(flatten_inputs(preprocess_obs(observations, self.observation_space)))
 
-    def _with_defaults(self, policy: Any, env: Any, given: dict[str, Any]) -> dict[str, Any]:
-        space = env.observation_space
-        check_observation_space(space)
-        defaults: dict[str, Any] = dict(IMAGE_DEFAULTS if has_large_images(space) else FLAT_DEFAULTS)
-        defaults["n_steps"] = max(ROLLOUT_STEPS // getattr(env, "num_envs", 1), 1)
-        parts = list(space.values()) if isinstance(space, spaces.Dict) else [space]
-        is_flat = policy == "MlpPolicy" or (
-            policy == "MultiInputPolicy" and not any(map(is_image_space, parts))
-        )
-        extractor: Any = NormalisingExtractor if is_flat and self.normalize else None
-        if policy in ("CnnPolicy", "MultiInputPolicy") and not (is_flat or has_large_images(space)):
-            # Stable-Baselines3's own CNN needs large images.
-            extractor = DictExtractor if policy == "MultiInputPolicy" else SmallImageExtractor
-        own, theirs = dict[str, Any](), given.get("policy_kwargs") or {}
-        if extractor is not None:
-            own["features_extractor_class"] = extractor
-        if "optimizer_class" not in theirs:
-            own["optimizer_kwargs"] = dict(ADAM_SETTINGS)
-        given = given | {"policy_kwargs": own | theirs}
-        return defaults | ({"device": "cpu"} if is_flat else {}) | given
-
     def _setup_model(self) -> None:
         if self.family != "BonusPPO":
             raise ValueError(f"this file holds a {self.family}; load it with {self.family}.load")
         upgrade_ppo(vars(self))
+        if self._picks_device and _is_flat(self.policy_class, self.observation_space):
+            self.device = CPU
+        given, self.policy_kwargs = self.policy_kwargs, self.policy_defaults | self.policy_kwargs
         super()._setup_model()
+        self.policy_kwargs = given
+        if self.num_timesteps and self.seed is not None:  # or a loaded model would replay its first episodes
+            self.set_random_seed((self.seed + self.num_timesteps) % 2**31)
         self.rewarder: Any = None
         if self.bonus_type is not None:
             spaces_ = self.observation_space, self.action_space
@@ -182,11 +203,36 @@ class BonusPPO(PPO):
         return rewards.astype(np.float32)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_returns"]
+        return [*super()._excluded_save_params(), "_returns", "_picks_device"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         modules, tensors = super()._get_torch_save_params()
         return modules + ["rewarder"] * (self.bonus_type is not None), tensors
+
+
+def _is_flat(policy: type, space: spaces.Space) -> bool:
+    """Whether the policy is a stock one with no CNN."""
+    parts = space.values() if isinstance(space, spaces.Dict) else [space]
+    is_flat_dict = policy is MultiInputActorCriticPolicy and not any(map(is_image_space, parts))
+    return policy is ActorCriticPolicy or is_flat_dict
+
+
+def _policy_defaults(
+    policy: type, space: spaces.Space, given: dict[str, Any], normalize: bool
+) -> dict[str, Any]:
+    defaults: dict[str, Any] = {} if "optimizer_class" in given else {"optimizer_kwargs": dict(ADAM_SETTINGS)}
+    small = {ActorCriticCnnPolicy: SmallImageExtractor, MultiInputActorCriticPolicy: DictExtractor}
+    if _is_flat(policy, space):
+        return defaults | ({"features_extractor_class": NormalisingExtractor} if normalize else {})
+    if policy in small and not has_large_images(space):  # Stable-Baselines3's own CNN needs large images
+        return defaults | {"features_extractor_class": small[policy]}
+    return defaults
+
+
+def _as_given(schedule: Any) -> Any:
+    """The number or function that Stable-Baselines3 made into a ``FloatSchedule``."""
+    inner = getattr(schedule, "value_schedule", schedule)
+    return getattr(inner, "val", inner)
 
 
 class _Reshaped(VecEnvWrapper):
@@ -201,7 +247,7 @@ class _Reshaped(VecEnvWrapper):
 
     def step_async(self, actions: np.ndarray) -> None:
         self._actions = actions
-        self.venv.step_async(actions)
+        self.venv.step_async(actions + first_action(self.action_space))
 
     def step_wait(self) -> VecEnvStepReturn:
         step = observations, _, dones, infos = self.venv.step_wait()

@@ -105,7 +105,7 @@ class Bonus(SavesOptimisers):
         """A memory for one env's new episode, given its first observation as a batch of one."""
 
     def update(self, observations: Inputs, actions: th.Tensor, next_observations: Inputs) -> None:
-        """Learn from transitions. Each new one is passed once; ``actions`` is (batch,)."""
+        """Learn from transitions. Each new one is passed once; ``actions`` is (batch, *an action's shape)."""
         if not self.defines("step_reward"):
             raise NotImplementedError(
                 f"{type(self).__name__} must define update(observations, actions, next_observations)"

@@ -102,12 +102,11 @@ class BonusDriver:
         self.steps_at_once: int = vars(kind).get("steps_at_once", 1)
         self._memories: dict[int, Any] = {}
         self._own_scaler = None
-        needs_network = kind.defines("for_agent")
-        self._check_actions(arguments.get("state_only", not needs_network))
-        if network is None and needs_network:
+        self._check_actions(arguments.get("state_only", True))
+        if network is None and kind.defines("for_agent"):
             self._own_scaler = scaler_for(observation_space, 1.0)
             flatten = _Flatten() if isinstance(observation_space, spaces.Dict) else nn.Flatten()
-            layers = mlp(spaces.flatdim(observation_space), [*OWN_NET_ARCH, int(action_space.n)])
+            layers = mlp(spaces.flatdim(observation_space), [*OWN_NET_ARCH, spaces.flatdim(action_space)])
             network = nn.Sequential(self._own_scaler, flatten, *layers).to(example.device)
         given: Any = observation_space, action_space, network, example.unnormalised().inputs
         self.bonus = kind.for_agent(*given, **arguments).to(example.device)
@@ -122,6 +121,8 @@ class BonusDriver:
 
     def step(self, steps: NewSteps) -> np.ndarray | None:
         """Let the bonus learn. First, if it is a stored one, work out what each env has earned."""
+        if steps.actions.dtype == np.float64:  # which MPS lacks
+            steps = steps._replace(actions=steps.actions.astype(np.float32))
         earned = self._earn(steps) if self.is_stored else None
         self.bonus.learn(*steps[:3])
         return earned
@@ -181,5 +182,5 @@ class BonusDriver:
 
     def _check_actions(self, is_state_only: bool) -> None:
         space = self._action_space
-        if not (is_state_only or self.is_stored or (isinstance(space, spaces.Discrete) and space.start == 0)):
-            raise ValueError(f"a bonus that is not state_only needs Discrete actions from 0, got {space}")
+        if not (is_state_only or self.is_stored or isinstance(space, spaces.Discrete)):
+            raise ValueError(f"a bonus that is not state_only needs Discrete actions, got {space}")

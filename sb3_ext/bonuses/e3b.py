@@ -54,12 +54,12 @@ class E3B(InverseDynamicsBonus):
 
     def begin_episode(self, observation: Inputs) -> np.ndarray:
         """C^-1. It has doubles, since rounding over a long episode would turn bonuses negative."""
-        (first,) = self.features(observation).double().numpy(force=True)
+        (first,) = self.features(observation).numpy(force=True).astype(float)
         inverse = np.eye(len(first)) / self.ridge
         add_to_ellipse(inverse, first)
         return inverse
 
     def step_reward(self, steps: Transitions) -> th.Tensor:
         features = self.features(steps.next_observations)
-        bonuses = map(add_to_ellipse, steps.memories, features.double().numpy(force=True))
+        bonuses = map(add_to_ellipse, steps.memories, features.numpy(force=True).astype(float))
         return self.scaled(features.new_tensor(list(bonuses)))

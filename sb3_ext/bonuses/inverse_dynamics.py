@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 from torch import nn
@@ -15,6 +16,18 @@ from sb3_ext.networks.scaling import RunningMoments
 from sb3_ext.networks.tensors import Inputs, flatten_inputs
 
 HEAD_WIDTH = 128
+
+
+def choices_of(space: spaces.Space) -> list[range]:
+    """The values that each dimension of an action can take. A continuous action has no such dimensions."""
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        ends = space.start + (space.n if isinstance(space, spaces.Discrete) else space.nvec)
+        return list(map(range, np.ravel(space.start), np.ravel(ends)))
+    if isinstance(space, spaces.MultiBinary):
+        return [range(2)] * spaces.flatdim(space)
+    if isinstance(space, spaces.Box):
+        return []
+    raise ValueError(f"actions must be Discrete, MultiDiscrete, MultiBinary or Box, got {space}")
 
 
 class InverseDynamicsBonus(Bonus):
@@ -44,9 +57,8 @@ class InverseDynamicsBonus(Bonus):
         normalise: bool = True,
     ) -> None:
         super().__init__(observation_space, action_space)
-        if not isinstance(action_space, spaces.Discrete | spaces.Box):
-            raise ValueError(f"{type(self).__name__} needs Discrete or Box actions, got {action_space}")
-        self.embedding_size, self.action_size = embedding_size, spaces.flatdim(action_space)
+        self.embedding_size, self.choices = embedding_size, choices_of(action_space)
+        self.action_size = sum(map(len, self.choices)) or spaces.flatdim(action_space)
         layers = net_arch, embedding_size, convolutional, channels_last
         self.encoder = embedding_network(observation_space, *layers)
         self.inverse_model = nn.Sequential(*mlp(2 * embedding_size, [HEAD_WIDTH, self.action_size]))
@@ -61,16 +73,21 @@ class InverseDynamicsBonus(Bonus):
         return self.encoder(standardised(flatten_inputs(observations), self.input_moments))
 
     def loss(self, features: th.Tensor, actions: th.Tensor, next_features: th.Tensor) -> th.Tensor:
-        """The cross-entropy of g's guess at the action, or its squared error if actions are continuous."""
+        """The cross-entropy of g's guess, averaged over an action's dimensions, or else its squared error."""
         guesses = self.inverse_model(th.cat([features, next_features], dim=1))
-        measure = F.cross_entropy if isinstance(self.action_space, spaces.Discrete) else F.mse_loss
-        return measure(guesses, self.action_vectors(actions))
+        taken = self.action_vectors(actions)
+        if not self.choices:
+            return F.mse_loss(guesses, taken)
+        sizes = list(map(len, self.choices))
+        return th.stack(list(map(F.cross_entropy, guesses.split(sizes, 1), taken.split(sizes, 1)))).mean()
 
     def action_vectors(self, actions: th.Tensor) -> th.Tensor:
-        """One-hot, or flattened if continuous: (batch, action_size)."""
-        if isinstance(self.action_space, spaces.Discrete):
-            return F.one_hot(actions.long() - int(self.action_space.start), self.action_size).float()
-        return actions.reshape(len(actions), -1).float()
+        """One-hot in each dimension, or flattened if continuous: (batch, action_size)."""
+        rows = actions.reshape(len(actions), -1)
+        if not self.choices:
+            return rows.float()
+        columns = zip(rows.long().T, self.choices, strict=True)
+        return th.cat([F.one_hot(column - own.start, len(own)) for column, own in columns], dim=1).float()
 
     def scaled(self, rewards: th.Tensor) -> th.Tensor:
         return rewards if self.reward_moments is None else self.reward_moments.normalise(rewards)

@@ -1,5 +1,7 @@
 """PPO with a bonus: its rewards by hand, and what is saved."""
 
+from unittest import mock
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -82,3 +84,89 @@ def test_mistakes_are_named():
         BonusPPO("MlpPolicy", poles(), reward_coef=1)
     with pytest.raises(ValueError, match="leave out VecNormalize"):
         BonusPPO("MlpPolicy", VecNormalize(poles()), "rnd").learn(1)
+
+
+def test_settings_are_those_in_force(tmp_path):
+    BonusPPO("MlpPolicy", poles(), "rnd", **SHORT).save(tmp_path / "model")
+    model = BonusPPO.load(
+        tmp_path / "model", poles(), custom_objects={"gamma": 0.9, "clip_range": 0.3}, n_epochs=2
+    )
+    assert model.settings().items() >= {"gamma": 0.9, "clip_range": 0.3, "n_epochs": 2}.items()
+    changes = {"gamma": 0.5, "gae_lambda": 0.6, "learning_rate": 0.01, "clip_range": 0.4, "ent_coef": 0.1}
+    for name, value in changes.items():
+        setattr(model, name, value)
+    logged = model.learn(1).logger.name_to_value
+    assert model.settings().items() >= changes.items()
+    assert (model.rollout_buffer.gamma, model.rollout_buffer.gae_lambda) == (0.5, 0.6)
+    assert (logged["train/learning_rate"], logged["train/clip_range"]) == (0.01, 0.4)
+
+
+@pytest.mark.parametrize("given", [{}, {"net_arch": [8], "activation_fn": th.nn.ReLU}])
+def test_it_loads_with_the_policy_kwargs_that_built_it(given, tmp_path):
+    model = BonusPPO("MlpPolicy", poles(), policy_kwargs=given, **SHORT)
+    model.save(tmp_path / "model")
+    assert BonusPPO.load(tmp_path / "model", policy_kwargs=given).settings() == model.settings()
+    with pytest.raises(ValueError, match="do not equal the stored"):
+        BonusPPO.load(tmp_path / "model", policy_kwargs={"net_arch": [9]})
+
+
+@pytest.mark.parametrize(
+    ("shape", "device", "expected"),
+    [((4,), "auto", "cpu"), ((4,), "meta", "meta"), ((7, 7, 3), "auto", "meta")],
+)
+@pytest.mark.filterwarnings("ignore:You are trying to run")
+def test_loading_picks_the_device_that_building_does(shape, device, expected, noise_env, tmp_path):
+    """The meta device stands in for a GPU."""
+    env = noise_env(gym.spaces.Box(0, 255, shape, np.uint8))
+    make_agent("ppo", env, device="cpu").save(tmp_path / "model")
+    with (
+        mock.patch(
+            "stable_baselines3.common.base_class.get_device",
+            lambda name: th.device("meta" if name == "auto" else name),
+        ),
+        mock.patch.object(BonusPPO, "set_parameters"),
+    ):
+        models = make_agent("ppo", env, device=device), BonusPPO.load(tmp_path / "model", device=device)
+    assert [(model.device.type, model.policy.device.type) for model in models] == [(expected, expected)] * 2
+
+
+def test_a_loaded_model_carries_on_with_new_episodes_and_repeatably(tmp_path):
+    def first_observations(model):
+        return model.learn(1, reset_num_timesteps=False).rollout_buffer.observations[::80].tolist()
+
+    model = BonusPPO("MlpPolicy", poles(), **SHORT)
+    before = first_observations(model)
+    model.save(tmp_path / "model")
+    after, again = (first_observations(BonusPPO.load(tmp_path / "model", poles())) for _ in range(2))
+    assert after == again and not any(row in before for row in after)
+
+
+class Guess(gym.Env):
+    """One step, which pays ``prize`` for guessing a hidden number."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(4)
+
+    def __init__(self, prize):
+        self.prize = prize
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.answer = self.np_random.integers(4)
+        return np.zeros(1, "f"), {}
+
+    def step(self, action):
+        return np.full(1, action / 4, "f"), self.prize * float(action == self.answer), True, False, {}
+
+
+def test_one_seed_does_not_tell_the_agent_the_tasks_draws():
+    model = BonusPPO("MlpPolicy", Guess(1), normalize=False, **SHORT | {"n_steps": 256}).learn(1)
+    assert model.rollout_buffer.rewards.mean() == pytest.approx(0.25, abs=0.1)
+
+
+@pytest.mark.parametrize(("prize", "are_alike"), [(0, True), (1, False)])
+def test_reward_coef_weighs_the_bonus_only_against_the_tasks_rewards(prize, are_alike):
+    def rewards(coef):
+        env = make_vec_env(lambda: Guess(prize), 4)
+        return BonusPPO("MlpPolicy", env, "count", reward_coef=coef, **SHORT).learn(1).rollout_buffer.rewards
+
+    assert np.allclose(rewards(10)[-8:], rewards(1000)[-8:], atol=0.05) == are_alike

@@ -3,6 +3,9 @@
 Only the gap (W - V)' is ever needed, so that is what they hold. W starts at 0, and V ~ N(0, I).
 """
 
+from collections.abc import Callable
+from typing import Self
+
 import torch as th
 from torch import nn
 
@@ -55,15 +58,21 @@ class RidgePredictor(Predictor):
 
     def update(self, features: Features, errors: th.Tensor | None = None) -> None:
         for phi in features.dense().flatten(0, 1):
-            direction = self.covariance @ phi.double()
-            gain = direction / (1 + phi.double() @ direction)
+            precise = phi.to(self.covariance.dtype)
+            direction = self.covariance @ precise
+            gain = direction / (1 + precise @ direction)
             self.gap.addr_(gain.float(), self.with_noise(phi @ self.gap), alpha=-1)
             self.covariance.addr_(gain, direction, alpha=-1)
 
     def expected_squared_error(self, features: Features) -> th.Tensor:
         """ridge phi' C phi, shaped (batch, actions): the limit of the mean over k errors."""
-        phi = features.dense().double()
+        phi = features.dense().to(self.covariance.dtype)
         return (self.ridge * ((phi @ self.covariance) * phi).sum(2)).clamp(min=0).float()
+
+    def _apply(self, fn: Callable[[th.Tensor], th.Tensor], recurse: bool = True) -> Self:
+        if fn(th.empty(0)).is_mps:  # ``to`` is moving it to a device that has no doubles
+            self.covariance = self.covariance.float()
+        return super()._apply(fn, recurse)
 
 
 class SGDPredictor(Predictor):
