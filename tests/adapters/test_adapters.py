@@ -13,6 +13,9 @@ from PIL import Image
 from gym_hardexplore import make
 from sb3_ext import make_agent
 from sb3_ext.cli import main
+from sb3_ext.experiments.runs.environments import make_env
+from sb3_ext.experiments.runs.evaluation import Player
+from sb3_ext.experiments.runs.spec import RunSpec
 
 SUITES = {"MiniGrid-DoorKey-8x8-v0": "minigrid", "MinAtar/Breakout-v1": "minatar", "ALE/Freeway-v5": "atari"}
 
@@ -126,3 +129,47 @@ def test_the_commands_need_no_glue(env_id, tmp_path):
     assert main(["watch", str(tmp_path / "run"), "--gif", str(tmp_path / "film.gif")]) == 0
     with Image.open(tmp_path / "film.gif") as film:
         assert film.width > 100 and np.ptp(film.convert("L")) > 100
+
+
+def test_ataris_preprocessing_takes_its_own_arguments():
+    env = make("ALE/Breakout-v5", noop_max=0, terminal_on_life_loss=True, screen_size=[40, 50], frame_skip=2)
+    observation, info = env.reset(seed=0)
+    assert (observation.shape, info["episode_frame_number"]) == ((4, 50, 40), 0)
+    assert env.step(1)[4]["episode_frame_number"] == 2
+    while not (step := env.step(1))[2]:
+        pass
+    assert step[4]["lives"] == 4
+    with pytest.raises(ValueError, match="'nop_max'; did you mean 'noop_max'"):
+        make_env(RunSpec("dqn", "ALE/Breakout-v5", env_args={"screen_size": 40, "nop_max": 0}))
+
+
+@pytest.mark.parametrize(
+    ("env_id", "arguments", "limit"),
+    [
+        ("ALE/Pong-v5", {}, 27_000),
+        ("ALE/Pong-v5", {"frameskip": 2}, 54_000),
+        ("ALE/Pong-v5", {"max_episode_steps": 50}, 50),
+        ("ale_py:ALE/Pong-v5", {}, 27_000),
+        ("ale_py:PongNoFrameskip-v4", {}, 108_000),
+        ("MiniGrid-Empty-5x5-v0", {"max_steps": 20_000}, 20_000),
+    ],
+)
+def test_evaluation_lasts_as_long_as_the_game_allows(env_id, arguments, limit):
+    assert Player(None, make_env(RunSpec("dqn", env_id, env_args=arguments))).limit == limit
+
+
+@pytest.mark.parametrize(
+    "wrapper", ["ImgObsWrapper", "FullyObsWrapper", "RGBImgObsWrapper", "DirectionObsWrapper"]
+)
+def test_a_wrapper_of_minigrids_own_observations_names_the_raw_form(hardexplore, wrapper):
+    result = hardexplore(f"train dqn MiniGrid-Empty-5x5-v0 --wrapper minigrid.wrappers:{wrapper}")
+    assert result.status == 2 and result.err.endswith("write minigrid:MiniGrid-Empty-5x5-v0\n")
+
+
+@pytest.mark.parametrize(
+    ("prefix", "wrappers"), [("minigrid:", ["FullyObsWrapper", "ImgObsWrapper"]), ("", ["PositionBonus"])]
+)
+def test_minigrids_own_wrappers_train(hardexplore, prefix, wrappers):
+    options = " ".join(f"--wrapper minigrid.wrappers:{name}" for name in wrappers)
+    line = f"train dqn {prefix}MiniGrid-Empty-5x5-v0 {options} --steps 9 --eval-episodes 0"
+    assert hardexplore(line).status == 0

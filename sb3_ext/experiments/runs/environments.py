@@ -1,5 +1,6 @@
 """Making any Gymnasium environment by its id, with errors that name the nearest valid word."""
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,13 +9,15 @@ from functools import partial
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from gym_hardexplore.adapters import import_suite, make
 from gym_hardexplore.checks import argument_names, check_choice
+from sb3_ext.experiments.runs.agents import is_ours
 from sb3_ext.experiments.runs.spec import RunSpec
 from sb3_ext.experiments.runs.user_code import import_user_module
-from sb3_ext.experiments.runs.wrapping import stacked, wrapped
+from sb3_ext.experiments.runs.wrapping import counting_from_zero, stacked, wrapped
 
 _ANY_PACKAGE = "If another package registers it, install that and write MODULE:{name}"
 _PACKAGES = {
@@ -64,11 +67,14 @@ def make_env(spec: RunSpec, **more_arguments: Any) -> gym.Env:
     except (TypeError, AssertionError, KeyError) as error:
         # Checked only after a failure, since a constructor may take **kwargs.
         valid = [*env_argument_names(name), "max_episode_steps"]
+        valid += getattr(import_suite(spec.env_id), "ARGUMENTS", [])
         for argument in arguments:
             check_choice(f"{name} argument", argument, valid)
         raise ValueError(f"cannot make {name}: {error!r}") from error
     for wrapper in spec.wrappers:
-        env = wrapped(env, wrapper["class"], wrapper["args"])
+        env = wrapped(env, wrapper["class"], wrapper["args"], spec.env_id)
+    if not is_ours(spec.agent):
+        env = counting_from_zero(env)
     if isinstance(env.observation_space, gym.spaces.Tuple):  # SB3 takes no tuples
         env = gym.wrappers.FlattenObservation(env)
     return env if spec.frame_stack == 1 else stacked(env, spec.frame_stack)
@@ -87,7 +93,14 @@ def training_envs(spec: RunSpec) -> Iterator[tuple[gym.Env, Any]]:
 
 def episode_limit(env: gym.Env) -> int | None:
     """The most steps that an episode can have, where the environment says."""
-    limits = env.spec and env.spec.max_episode_steps, getattr(env.unwrapped, "horizon", None)
+    task = env.unwrapped
+    limits = [env.spec and env.spec.max_episode_steps, getattr(task, "horizon", None)]
+    arguments = task.spec.kwargs if task.spec else {}
+    if type(task).__module__.startswith("minigrid."):
+        limits.append(arguments.get("max_steps"))
+    if frames := arguments.get("max_num_frames_per_episode"):  # Atari's. The game or a wrapper skips frames
+        skip = env.get_wrapper_attr("frame_skip") if env.has_wrapper_attr("frame_skip") else 1
+        limits.append(math.ceil(frames / (skip * np.min(arguments.get("frameskip", 1)))))
     return min((limit for limit in limits if isinstance(limit, int)), default=None)
 
 

@@ -1,6 +1,7 @@
 """The greedy policy's performance on fresh episodes."""
 
 import copy
+import inspect
 import random
 import time
 from collections.abc import Callable
@@ -28,6 +29,50 @@ POLL_SECONDS = 0.2
 REPORT_SECONDS = 5.0
 
 
+class Player:
+    """Plays greedy episodes a step at a time, for evaluation and for films."""
+
+    def __init__(self, model: Any, env: gym.Env) -> None:
+        self.model, self.env = model, env
+        self.limit = episode_limit(env) or EPISODE_CAP
+        self._takes_masks = _takes_masks(type(model))
+
+    def start(self, seed: int | None = None) -> None:
+        self._observation, self.info = self.env.reset(seed=seed)
+        self.steps, self.episode_return, self.ended = 0, 0.0, False
+        self._state: Any = None
+
+    def step(self) -> None:
+        action, self._state = greedy_action(
+            self.model, self._observation, self._state, self.steps == 0, self._masks()
+        )
+        self._observation, reward, terminated, truncated, self.info = self.env.step(action)
+        self.steps += 1
+        self.episode_return += float(reward)
+        self.ended = terminated or truncated
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the episode has ended, or must be cut off."""
+        return self.ended or self.steps >= self.limit
+
+    def _masks(self) -> Any:
+        if not self._takes_masks:
+            return None
+        has_method = self.env.has_wrapper_attr("action_masks")
+        masks = self.env.get_wrapper_attr("action_masks")() if has_method else self.info.get("action_mask")
+        return np.hstack(masks) if isinstance(masks, tuple) else masks  # Gymnasium has one for each dimension
+
+
+def _takes_masks(kind: type) -> bool:
+    """Whether ``predict`` takes ``action_masks``, following its ``**kwargs`` up to the parents."""
+    for method in (vars(cls)["predict"] for cls in kind.__mro__ if "predict" in vars(cls)):
+        parameters = inspect.signature(method).parameters
+        if "action_masks" in parameters or all(p.kind != p.VAR_KEYWORD for p in parameters.values()):
+            return "action_masks" in parameters
+    return False
+
+
 def evaluate(
     model: Any,
     spec: RunSpec,
@@ -45,10 +90,10 @@ def evaluate(
     polled = reported = time.monotonic()
     with make_env(spec) as env:
         env.reset(seed=fresh_seed(spec.seed))
+        player = Player(model, env)
         for _ in range(episodes):
-            observation, info = env.reset()
-            total, state, ended = 0.0, None, False
-            for step in range(episode_limit(env) or EPISODE_CAP):
+            player.start()
+            while not player.is_over:
                 if (now := time.monotonic()) > polled + POLL_SECONDS:
                     polled = now
                     if should_stop and should_stop():
@@ -56,14 +101,10 @@ def evaluate(
                     if on_progress and now > reported + REPORT_SECONDS:
                         reported = now
                         on_progress(len(returns), episodes)
-                action, state = greedy_action(model, observation, state, step == 0)
-                observation, reward, terminated, truncated, info = env.step(action)
-                total += float(reward)
-                if ended := terminated or truncated:
-                    break
-            returns.append(total)
-            successes.append(info.get("is_success"))
-            capped += not ended
+                player.step()
+            returns.append(player.episode_return)
+            successes.append(player.info.get("is_success"))
+            capped += not player.ended
         task = env.unwrapped
     result = {"greedy_return": round(fmean(returns), 6), "greedy_episodes": episodes, "greedy_capped": capped}
     if any(success is not None for success in successes):
@@ -105,7 +146,10 @@ def load_run(folder: Path) -> tuple[RunSpec, Any]:
         return spec, agent_class(spec.agent).load(source / MODEL, env=env)
 
 
-def greedy_action(model: Any, observation: Any, state: Any, is_first: bool) -> tuple[Any, Any]:
-    """An action as the environment takes it, and a recurrent policy's next state."""
-    action, state = model.predict(observation, state, np.array([is_first]), deterministic=True)
+def greedy_action(
+    model: Any, observation: Any, state: Any, is_first: bool, masks: Any = None
+) -> tuple[Any, Any]:
+    """An action as the environment takes it, and the policy's next state."""
+    legal = {} if masks is None else {"action_masks": np.asarray(masks)}
+    action, state = model.predict(observation, state, np.array([is_first]), deterministic=True, **legal)
     return np.asarray(action).item() if isinstance(model.action_space, gym.spaces.Discrete) else action, state

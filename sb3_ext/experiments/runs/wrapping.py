@@ -9,18 +9,34 @@ from gymnasium import spaces
 from gym_hardexplore.checks import check_arguments
 from sb3_ext.experiments.runs.user_code import load_class
 from sb3_ext.images import has_channels_last
+from sb3_ext.rewarder import first_action, from_zero
 
 
-def wrapped(env: gym.Env, name: str, arguments: dict[str, Any]) -> gym.Env:
+def wrapped(env: gym.Env, name: str, arguments: dict[str, Any], env_id: str) -> gym.Env:
     """``env`` in the wrapper that ``module:Class`` names."""
     cls = load_class(name, "wrapper")
     if not issubclass(cls, gym.Wrapper):
         raise ValueError(f"wrapper {name!r} must be a subclass of gymnasium.Wrapper")
+    may_need_raw = env_id.startswith("MiniGrid-") and issubclass(cls, gym.ObservationWrapper)
     try:
-        return cls(env, **arguments)
-    except (TypeError, AssertionError) as error:
+        env = cls(env, **arguments)
+        if may_need_raw:
+            env.reset(seed=0)  # some look into the observation only now
+    except (TypeError, AssertionError, AttributeError, LookupError) as error:
         check_arguments(name, arguments, cls)
-        raise ValueError(f"cannot apply the wrapper {name}: {error!r}") from error
+        hint = f". {env_id} gives one-hot planes; for MiniGrid's own observations, write minigrid:{env_id}"
+        raise ValueError(
+            f"cannot apply the wrapper {name}: {error!r}{hint if may_need_raw else ''}"
+        ) from error
+    return env
+
+
+def counting_from_zero(env: gym.Env) -> gym.Env:
+    """Stable-Baselines3's own algorithms ignore the ``start`` of a space of actions."""
+    first = first_action(env.action_space)
+    if not np.any(first):
+        return env
+    return gym.wrappers.TransformAction(env, lambda action: action + first, from_zero(env.action_space))
 
 
 def stacked(env: gym.Env, count: int) -> gym.Env:

@@ -4,7 +4,6 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -13,9 +12,10 @@ from gym_hardexplore.geometry import NO_GEOMETRY
 from gym_hardexplore.rendering import Overlay, can_draw, draw
 from sb3_ext.experiments.reports.heatmaps import read_visits
 from sb3_ext.experiments.runs import folder as files
-from sb3_ext.experiments.runs.environments import episode_limit, make_env
-from sb3_ext.experiments.runs.evaluation import EPISODE_CAP, fresh_seed, greedy_action, load_run
+from sb3_ext.experiments.runs.environments import make_env
+from sb3_ext.experiments.runs.evaluation import Player, fresh_seed, load_run
 from sb3_ext.experiments.runs.spec import RunSpec
+from sb3_ext.observations import id_of
 
 MAX_FPS = 25
 GROWTH_FRAMES = 100
@@ -67,26 +67,22 @@ class PolicyFilm(Film):
                 f"this run of {spec.agent} on {spec.env_id} has no {overlay} overlay; "
                 f"choose from: {', '.join(self.overlays)}"
             )
-        self._limit = episode_limit(self.env) or EPISODE_CAP
-        rate = min(self.env.metadata.get("render_fps") or MAX_FPS, self._limit / _SHORTEST_FILM_SECONDS)
+        self.player = Player(model, self.env)
+        rate = min(self.env.metadata.get("render_fps") or MAX_FPS, self.player.limit / _SHORTEST_FILM_SECONDS)
         self._stride = math.ceil(rate / MAX_FPS)
         self.fps = rate / self._stride
         self.start()
 
     def start(self, episode: int = 0) -> None:
-        self._observation, _ = self.env.reset(seed=fresh_seed(self._spec.seed, episode))
-        self.steps, self.episode_return, self.ended = 0, 0.0, False
-        self._state: Any = None
+        self.player.start(fresh_seed(self._spec.seed, episode))
+        self.ended = False
 
     def advance(self) -> None:
         for _ in range(self._stride):
             if self.ended:
                 return
-            action, self._state = greedy_action(self._model, self._observation, self._state, self.steps == 0)
-            self._observation, reward, terminated, truncated, _ = self.env.step(action)
-            self.steps += 1
-            self.episode_return += float(reward)
-            self.ended = terminated or truncated or self.steps >= self._limit
+            self.player.step()
+            self.ended = self.player.is_over
 
     def frame(self, size: tuple[int, int] | None = None) -> np.ndarray:
         if not self.drawn:
@@ -120,7 +116,7 @@ class PolicyFilm(Film):
         return makers
 
     def _largest(self, function: Callable[[np.ndarray], np.ndarray], title: str) -> Overlay:
-        """The largest of ``function``'s values over the actions, in every state."""
+        """The largest of ``function``'s values over the legal actions, in every state."""
         grid = self.env.get_wrapper_attr("cells")
         count = max(_BATCH_NUMBERS // grid.observation_of(0).size, 1)
         values = np.empty(grid.n_states)
@@ -130,10 +126,21 @@ class PolicyFilm(Film):
             )
             # A classic agent, which has no policy network, takes one observation at a time.
             rows = function(batch) if hasattr(self._model, "q_net") else [function(row) for row in batch]
-            values[first : first + count] = np.max(rows, axis=1)
+            values[first : first + count] = self._best(np.array(rows), batch)
         if getattr(grid, "ends_at_goal", False):
             values[grid.goal_id] = np.nan  # No action is ever taken there, so nothing is learnt of it.
         return Overlay(values, title + getattr(grid, "caveat", ""), missing="terminal")
+
+    def _best(self, rows: np.ndarray, observations: np.ndarray) -> np.ndarray:
+        """From a value for each of the network's outputs to that of the best action."""
+        masks = getattr(self._model, "masks", None)
+        if masks is None or rows.shape[1] == 1:
+            return rows.max(1)
+        keys = self._model.replay_buffer.codec.encode(observations) if masks.seen else []
+        for row, own in enumerate(map(id_of, keys)):
+            if own in masks.seen:  # nothing is learnt of an illegal action
+                rows[row, ~masks.recall(own)] = -np.inf
+        return np.maximum.reduceat(rows, masks.layout.heads[:-1], axis=1).mean(1)
 
 
 class GrowthFilm(Film):

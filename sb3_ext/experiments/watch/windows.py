@@ -59,7 +59,7 @@ class Projector:
             return film.frame(size)
         status = [film.title, "Paused" if self.paused else "Playing"]
         if isinstance(film, PolicyFilm):
-            status += [f"Greedy episode {self._episode + 1:,}", f"Return {film.episode_return:.6g}"]
+            status += [f"Greedy episode {self._episode + 1:,}", f"Return {film.player.episode_return:.6g}"]
         keys = [(key, text, name == film.overlay) for key, (name, text) in self._keys.items()]
         keys = keys if len(keys) > 1 else []
         keys += [("Space", "pause", self.paused), ("→", "step", False), ("R", "restart", False)]

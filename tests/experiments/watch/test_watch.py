@@ -48,7 +48,7 @@ def test_a_policy_with_continuous_actions_can_be_watched(tmp_path):
     film = replay.PolicyFilm(tmp_path)
     film.advance()
     film.close()
-    assert film.episode_return < 0
+    assert film.player.episode_return < 0
 
 
 def press(*keys):
@@ -93,7 +93,7 @@ def test_a_long_film_is_sped_up_and_keeps_its_ending(runs, tmp_path, monkeypatch
     monkeypatch.setattr(gifs, "MAX_FRAMES", 5)
     film = replay.PolicyFilm(runs / "chain")
     assert gifs.write_gif(film, tmp_path / "short.gif") == Image.open(tmp_path / "short.gif").n_frames == 5
-    assert film.steps == 21
+    assert film.player.steps == 21
 
 
 def test_the_replay_lights_each_state_at_the_step_that_found_it(runs):
