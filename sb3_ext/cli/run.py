@@ -11,7 +11,7 @@ from gym_hardexplore.checks import check_choice, check_integer
 from sb3_ext.cli.options import parse_pairs
 from sb3_ext.cli.printing import preset_line, print_report, print_table, progress_bar
 from sb3_ext.experiments.runs.agents import agent_preset
-from sb3_ext.experiments.runs.arguments import describe, labelled, nest
+from sb3_ext.experiments.runs.arguments import describe, labelled
 from sb3_ext.experiments.runs.spec import Budget
 
 if TYPE_CHECKING:
@@ -168,9 +168,6 @@ def _load(args: argparse.Namespace) -> "Experiment":
 
 def _agent_table(name: str, *pairs: str) -> dict[str, Any]:
     """``--add-agent`` as an ``[[agents]]`` table. What is not one of a table's own keys is an argument."""
-    from sb3_ext.bonuses.base import Bonus
-    from sb3_ext.bonuses.driver import bonus_options
-    from sb3_ext.experiments.runs.user_code import load_class
     from sb3_ext.experiments.sweeps.experiment import AGENT_KEYS
 
     labels = [pair.partition("=")[2] for pair in pairs if pair.startswith("label=")]  # always text
@@ -178,16 +175,8 @@ def _agent_table(name: str, *pairs: str) -> dict[str, Any]:
     table = {
         key: arguments.pop(key) for key in AGENT_KEYS if key in arguments and key not in ("name", "args")
     }
-    label = labelled(name, describe(arguments))
-    if ":" in name and issubclass(kind := load_class(name, "agent or bonus"), Bonus):
-        given = {key.split("=")[0].strip().removeprefix("tune.").removeprefix("grid.") for key in pairs}
-        if own := min(given & bonus_options(kind).keys(), default=""):
-            raise ValueError(
-                f"write bonus_kwargs.{own} for the bonus's {own}. Bare arguments go to DQN; to give it "
-                f"this one, write --add-agent dqn bonus={name}"
-            )
-        name, arguments = "dqn", nest([("bonus", name), *arguments.items()])
-    return table | {"name": name, "label": labels[-1] if labels else label, "args": arguments}
+    label = labels[-1] if labels else labelled(name, describe(arguments))
+    return table | {"name": name, "label": label, "args": arguments}
 
 
 def _backend(args: argparse.Namespace, runs: int) -> AbstractContextManager["Backend"]:

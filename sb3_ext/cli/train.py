@@ -103,7 +103,7 @@ def run(args: argparse.Namespace) -> int:
         spec, folder = None, args.resume
     else:
         spec = resolve(_specification(args, budget))
-        folder = args.out or Path("runs", f"{slug(spec.agent)}-{slug(spec.env_id)}-seed-{spec.seed}")
+        folder = args.out or Path("runs", f"{slug(args.agent)}-{slug(spec.env_id)}-seed-{spec.seed}")
         print(preset_line(spec.agent, spec.env_id), flush=True)
 
     window = _open_window(spec, folder) if args.render else None

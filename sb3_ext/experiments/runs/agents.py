@@ -1,11 +1,29 @@
 """A run's agent: one of ours by its name, or any Stable-Baselines3 algorithm as ``module:Class``."""
 
+from dataclasses import replace
 from typing import Any
 
-from gym_hardexplore.checks import argument_defaults, argument_names, check_arguments, check_choice
+import gymnasium as gym
+
+from gym_hardexplore.checks import (
+    argument_defaults,
+    argument_names,
+    check_arguments,
+    check_choice,
+    plain_data,
+)
 from sb3_ext.agents import registry
+from sb3_ext.experiments.runs.arguments import nest
 from sb3_ext.experiments.runs.spec import RunSpec
 from sb3_ext.experiments.runs.user_code import load_class, with_classes
+
+# The arguments that go to IntrinsicRewardWrapper if the algorithm takes no bonus, and their names there.
+_FOR_WRAPPER = {
+    "bonus": "bonus",
+    "bonus_kwargs": "bonus_kwargs",
+    "reward_coef": "coef",
+    "centre_bonus": "centre_bonus",
+}
 
 
 def is_ours(name: str) -> bool:
@@ -25,6 +43,21 @@ def agent_class(name: str) -> Any:
     return cls
 
 
+def under_dqn(spec: RunSpec) -> RunSpec:
+    """The run itself or, if its agent names a ``Bonus``, a run of DQN with that bonus."""
+    from sb3_ext.bonuses.base import Bonus
+    from sb3_ext.bonuses.driver import bonus_options
+
+    if is_ours(spec.agent) or not issubclass(kind := load_class(spec.agent, "agent"), Bonus):
+        return spec
+    if own := min(spec.agent_args.keys() & bonus_options(kind).keys(), default=""):
+        raise ValueError(
+            f"write bonus_kwargs.{own} for the bonus's {own}. Bare arguments go to DQN; to give it "
+            f"this one, name the agent dqn, with bonus={spec.agent}"
+        )
+    return replace(spec, agent="dqn", agent_args=nest([("bonus", spec.agent), *spec.agent_args.items()]))
+
+
 def agent_preset(name: str, env_id: str) -> dict[str, Any]:
     """The shipped overrides, which only our own agents have."""
     return registry.preset(name, env_id) if is_ours(name) else {}
@@ -40,8 +73,32 @@ def agent_arguments(spec: RunSpec) -> dict[str, Any]:
     """The run's arguments, checked by name, over those that the agent's name and preset stand for."""
     if is_ours(spec.agent):
         return registry.agent_settings(spec.agent, spec.env_id, **spec.agent_args)
-    check_arguments(spec.agent, spec.agent_args, agent_class(spec.agent))
+    cls = agent_class(spec.agent)
+    check_arguments(spec.agent, spec.agent_args.keys() - _wrapper_names(cls, spec.agent_args), cls)
     return spec.agent_args
+
+
+def _wrapper_names(cls: type, arguments: dict[str, Any]) -> set[str]:
+    """Those of a run's arguments that are the wrapper's."""
+    own = argument_names(cls)
+    return set() if "bonus" in own else (arguments.keys() & _FOR_WRAPPER.keys()).difference(own)
+
+
+def vectorised(env: Any) -> Any:
+    """What ``training_envs`` gives an agent, as a ``VecEnv``."""
+    from stable_baselines3.common.monitor import Monitor
+    from stable_baselines3.common.vec_env import DummyVecEnv
+
+    return DummyVecEnv([lambda: Monitor(env)]) if isinstance(env, gym.Env) else env
+
+
+def bonus_wrapper(model: Any) -> Any:
+    """The ``IntrinsicRewardWrapper`` that the model learns through, or None."""
+    from stable_baselines3.common.vec_env import unwrap_vec_wrapper
+
+    from sb3_ext.wrappers import IntrinsicRewardWrapper
+
+    return unwrap_vec_wrapper(model.get_env(), IntrinsicRewardWrapper)
 
 
 def build_agent(spec: RunSpec, env: Any) -> Any:
@@ -49,6 +106,7 @@ def build_agent(spec: RunSpec, env: Any) -> Any:
     from stable_baselines3.common.utils import set_random_seed
 
     from sb3_ext.observations import check_observation_space
+    from sb3_ext.wrappers import IntrinsicRewardWrapper
 
     arguments = with_classes(spec.agent_args)
     if is_ours(spec.agent):
@@ -61,6 +119,11 @@ def build_agent(spec: RunSpec, env: Any) -> Any:
         arguments["train_freq"] = tuple(arguments["train_freq"])  # TOML has no tuples
     # The class may draw random numbers before it reaches SB3's own seeding.
     set_random_seed(spec.seed)
+    given = {_FOR_WRAPPER[name]: arguments.pop(name) for name in _wrapper_names(cls, arguments)}
+    if given.get("bonus") is not None:
+        env = IntrinsicRewardWrapper(vectorised(env), device=arguments.get("device", "auto"), **given)
+    elif given.keys() - {"bonus"}:
+        raise ValueError("bonus_kwargs, reward_coef and centre_bonus need a bonus")
     try:
         return cls(env=env, seed=spec.seed, **arguments)
     except TypeError:
@@ -77,4 +140,6 @@ def agent_settings(spec: RunSpec, model: Any) -> dict[str, Any]:
         return model.settings()
     defaults = argument_defaults(type(model)).items()
     plain = {name: value for name, value in defaults if isinstance(value, bool | int | float | str | None)}
+    if wrapper := bonus_wrapper(model):
+        plain["intrinsic_reward_wrapper"] = plain_data(wrapper.settings())
     return {name: value for name, value in plain.items() if name not in ("seed", "env")} | spec.agent_args

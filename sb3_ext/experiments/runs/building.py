@@ -15,6 +15,7 @@ from sb3_ext.experiments.runs.agents import (
     agent_settings,
     build_agent,
     parallel_envs,
+    under_dqn,
 )
 from sb3_ext.experiments.runs.environments import count_states, env_argument_names, learning_clock
 from sb3_ext.experiments.runs.spec import RunSpec, states_needed
@@ -28,6 +29,7 @@ _version = cache(version)  # each call searches the whole path
 
 def resolve(spec: RunSpec) -> RunSpec:
     """Write the preset and ``mapping_seed`` into the specification, so that it stands alone."""
+    spec = under_dqn(spec)
     agent_args, env_args = agent_arguments(spec), dict(spec.env_args)
     if "mapping_seed" in env_argument_names(spec.env_id):
         env_args.setdefault("mapping_seed", spec.seed)

@@ -11,12 +11,14 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from sb3_ext.experiments.runs.folder import MODEL, naming_failed_write, sync
+from sb3_ext.experiments.runs.agents import bonus_wrapper, vectorised
+from sb3_ext.experiments.runs.folder import BONUS, MODEL, naming_failed_write, sync
 from sb3_ext.storage.runs import upgrade_records
+from sb3_ext.wrappers import IntrinsicRewardWrapper
 
 _BUFFER = "buffer.pkl"
 _RECORDS = "records.pkl"
-_FILES = {MODEL, _BUFFER, _RECORDS}
+_FILES = {MODEL, BONUS, _BUFFER, _RECORDS}
 
 
 def latest(folder: Path) -> Path | None:
@@ -45,6 +47,8 @@ def save(folder: Path, model: Any, records: dict[str, Any]) -> None:
         with naming_failed_write(target):
             partial.mkdir()
             model.save(partial / MODEL)
+            if wrapper := bonus_wrapper(model):
+                wrapper.save(partial / BONUS)
             if getattr(model, "replay_buffer", None) is not None:
                 model.save_replay_buffer(partial / _BUFFER)
             with (partial / _RECORDS).open("wb") as file:
@@ -68,7 +72,9 @@ def load_records(checkpoint: Path) -> dict[str, Any]:
 
 
 def load_model(checkpoint: Path, agent_class: Any, env: Any, device: str = "auto") -> Any:
-    """The model, with its replay buffer if it has one."""
+    """The model, with its replay buffer and its bonus's wrapper if it has them."""
+    if (checkpoint / BONUS).exists():
+        env = IntrinsicRewardWrapper.load(checkpoint / BONUS, vectorised(env), device=device)
     model = agent_class.load(checkpoint / MODEL, env=env, device=device)
     if getattr(model, "replay_buffer", None) is not None:
         model.load_replay_buffer(checkpoint / _BUFFER)

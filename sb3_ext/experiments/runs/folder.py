@@ -18,6 +18,7 @@ from sb3_ext.storage.runs import RUN_FORMAT, upgrade_config, upgrade_manifest
 CONFIG = "config.json"
 SUMMARY = "summary.json"
 MODEL = "model.zip"
+BONUS = "bonus.zip"
 PICTURE = "coverage.png"
 HEATMAP = "visits.png"
 VISITS = "visits.json"
@@ -30,7 +31,7 @@ EVALUATION_COLUMNS = ("step", "greedy_return", "episodes")
 ERROR = "error.txt"
 MANIFEST = "sweep.json"
 LOGS = (PROGRESS, EPISODES, STATES, REGRET, EVALUATIONS)
-RUN_FILES = (CONFIG, SUMMARY, MODEL, PICTURE, HEATMAP, VISITS, *LOGS, ERROR)
+RUN_FILES = (CONFIG, SUMMARY, MODEL, BONUS, PICTURE, HEATMAP, VISITS, *LOGS, ERROR)
 _LOCK = ".lock"
 # These names are common, so a user's own file is told apart by its keys.
 _KEYS = {CONFIG: {"run"}, SUMMARY: {"steps"}, MANIFEST: {"runs", "trials"}}

@@ -51,6 +51,8 @@ class Records(BaseCallback, KVWriter):
 
     def _on_step(self) -> bool:
         for info, done in zip(self.locals["infos"], self.locals["dones"], strict=True):
+            if "intrinsic_reward" in info:
+                self.logger.record_mean("exploration/intrinsic_reward", info["intrinsic_reward"])
             if "regret" in info:
                 self.regret.append(info["regret"] + (self.regret[-1] if self.regret else 0.0))
             if done:

@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_limits
 
 from sb3_ext.experiments.runs import checkpoints
 from sb3_ext.experiments.runs import folder as files
-from sb3_ext.experiments.runs.agents import agent_class
+from sb3_ext.experiments.runs.agents import agent_class, bonus_wrapper
 from sb3_ext.experiments.runs.building import build_model, make_config, resolve
 from sb3_ext.experiments.runs.environments import count_states, episode_limit, training_envs
 from sb3_ext.experiments.runs.evaluation import evaluate, evaluate_aside
@@ -185,6 +185,9 @@ class _Session(BaseCallback):
             return None
         with files.replacing(self.folder / files.MODEL) as partial:
             model.save(partial)
+        if wrapper := bonus_wrapper(model):
+            with files.replacing(self.folder / files.BONUS) as partial:
+                wrapper.save(partial)
         summary = {"steps": model.num_timesteps, "ended_by": reason, **self.records.summary()}
         if episodes := self.spec.eval_episodes:
             greedy = evaluate(model, self.spec, episodes, options.should_pause, options.on_evaluating)

@@ -7,7 +7,7 @@ from typing import Any
 
 from gym_hardexplore.checks import argument_names, check_choice
 from sb3_ext.experiments.reports.metrics import STEP, Metric
-from sb3_ext.experiments.runs.agents import agent_class
+from sb3_ext.experiments.runs.agents import agent_class, under_dqn
 from sb3_ext.experiments.runs.arguments import flatten, nest, overridden
 from sb3_ext.experiments.runs.spec import MAX_STEPS, Budget
 from sb3_ext.experiments.sweeps.experiment import Experiment, Run
@@ -82,7 +82,7 @@ def quick(experiment: Experiment) -> Experiment:
 
 def _quick_run(run: Run, overrides: dict[str, Any]) -> Run:
     spec, arguments = run.spec, dict(run.spec.agent_args)
-    if "learning_starts" in argument_names(agent_class(spec.agent)):
+    if "learning_starts" in argument_names(agent_class(under_dqn(spec).agent)):
         arguments["learning_starts"] = QUICK_WARM_UP
     items = overridden(flatten(arguments), flatten(overrides))
     budget, seed = Budget(steps=QUICK_STEPS), 1 if run.setting else 0
