@@ -36,6 +36,7 @@ ADAM_SETTINGS = {"betas": (0.0, 0.999), "eps": 5e-4}
 MAX_SHORT_OBSERVATION = 16
 SHORT_OBSERVATIONS = {
     "n_members": 10,
+    "prior_scale": 0.7,
     "train_freq": 2,
     "recent_fraction": 0.0,
     "n_steps": 16,

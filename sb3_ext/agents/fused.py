@@ -148,7 +148,7 @@ def _add_optimism(step: Step, batch: Batch) -> None:
     for i, row in enumerate(rows):
         bounds[i, 0], bounds[i, 1] = step.bonus_bounds[row, 0], step.bonus_bounds[row, 1]
     bonuses = root_mean_squares(signed_errors(step.projection, _rows(step.bonus_table, bounds)))
-    spread_bonuses(step.recent, batch, rows, bonuses, F(step.bootstrap_coef))
+    spread_bonuses(step.recent, step.episodes.ring, batch, rows, bonuses, F(step.bootstrap_coef))
 
 
 @kernel
@@ -200,8 +200,15 @@ class FusedLoop(Loop):
         self.detours.epsilon = epsilon
         if self._called_bonus:
             self._called_bonus.score(self.experience.reader.of_ids(self.actor.states))
-        while not act(self.step):
-            self._add_rows(self.step)
+        step = self.step
+        is_done = act(step)
+        if not is_done and self._takes_arrays:  # the usual cause is at hand, and needs no decoding
+            dense = np.array(observations, F, order="C").reshape(len(observations), -1)
+            step.table.add(self.observations, dense, self._tables[0][1], len(step.wanted))
+            is_done = act(step)
+        while not is_done:
+            self._add_rows(step)
+            is_done = act(step)
         return self.actor.actions
 
     def observe(self) -> None:
@@ -293,6 +300,7 @@ class FusedLoop(Loop):
         step.shown, step.wanted = np.zeros(n_shown, np.int64), np.zeros(most, np.int64)
         step.bounds, step.bonus_bounds = np.zeros((2, most, 2), np.int64)
         step.table, step.max_grad_norm = task.learner.rows.table(experience.reader), config.max_grad_norm
+        self._takes_arrays = experience.reader.codec.is_numbers and task.learner.rows.only_scales
         self._tables = [(step.table, task.learner.rows, step.bounds)]
         if others:
             step.novelty_objective = others[0].objective
@@ -309,6 +317,5 @@ class FusedLoop(Loop):
         for table, maker, bounds in self._tables:
             missing = {*step.wanted[: step.n_wanted][bounds[: step.n_wanted, 0] < 0].tolist()}
             if missing:
-                table.add(
-                    self.experience.reader.of_ids(np.array([*missing], np.int64)), maker, len(step.wanted)
-                )
+                batch = self.experience.reader.of_ids(np.array([*missing], np.int64))
+                table.add(batch.ids, maker.dense(batch), maker, len(step.wanted))

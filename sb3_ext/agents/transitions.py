@@ -20,10 +20,12 @@ def store_step(
         after, rewards = normaliser.get_original_obs(), normaliser.get_original_reward()
     check_finite("reward", rewards, step)
     check_finite("observation", after, step)
-    reached, ended = after, dones.nonzero()[0]
-    if len(ended):  # a VecEnv resets at once, so ``after`` holds the next episode's first observation
+    reached = after
+    if any(
+        dones.tolist()
+    ):  # a VecEnv resets at once, so ``after`` holds the next episode's first observation
         reached = copy.deepcopy(after)
-        for env in ended:
+        for env in dones.nonzero()[0]:
             _put(reached, env, infos[env].pop(RAW_TERMINAL, infos[env].get("terminal_observation")))
         check_finite("observation", reached, step)
     model.replay_buffer.add(before, reached, actions, rewards, dones, infos)

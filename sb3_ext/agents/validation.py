@@ -62,7 +62,7 @@ def _shapes(env: Any) -> Any:
 
 def check_finite(name: str, values: Any, step: int) -> None:
     for array in values.values() if isinstance(values, dict) else (values,):
-        if array.dtype.kind == "f" and b"\0" in np.isfinite(array).tobytes():
+        if array.dtype.kind == "f" and b"\0" in np.isfinite(array).tobytes():  # sooner than all()
             raise ValueError(f"the environment gave a NaN or infinite {name} at step {step:,}")
 
 

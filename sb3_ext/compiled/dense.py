@@ -1,52 +1,69 @@
-"""Matrix products. BLAS first copies both matrices, which takes longer than a thin product itself."""
+"""Matrix products: in tiles if they fit, by a plain loop for a row or two, and else by BLAS."""
 
 import numpy as np
 
-from sb3_ext.compiled.jit import F, Matrix, part
+from sb3_ext.compiled.jit import F, Matrix, inlined, part
+from sb3_ext.compiled.tiles import WIDTH, tiled_product
 
-THIN = 8
+FEW_ROWS = 2
+# BLAS is quicker once a matrix has outgrown the processor's nearest caches.
+MAX_TILED = 2**15
+
+
+@inlined
+def _suits_tiles(right: Matrix) -> bool:
+    return right.shape[1] % WIDTH == 0 and right.size <= MAX_TILED
 
 
 @part
 def times(left: Matrix, right: Matrix) -> Matrix:
     """left right."""
-    if min(left.shape) > THIN:
+    if len(left) > FEW_ROWS and not _suits_tiles(right):
         return np.dot(left, right)
-    product = np.zeros((len(left), right.shape[1]), F)
+    product = np.empty((len(left), right.shape[1]), F)
+    if len(left) > FEW_ROWS:
+        tiled_product(left, right, product, False, False)
+        return product
+    product.fill(0)
     for i in range(len(left)):
         for inner in range(len(right)):
             factor = left[i, inner]
-            if factor != 0:
-                for j in range(right.shape[1]):
-                    product[i, j] += factor * right[inner, j]
+            for j in range(right.shape[1] if factor != 0 else 0):
+                product[i, j] += factor * right[inner, j]
     return product
 
 
 @part
 def times_transposed(left: Matrix, right: Matrix, product: Matrix) -> None:
     """product = left right'."""
-    if min(len(left), len(right)) > THIN // 2:
+    n_out, n_in = right.shape
+    if len(left) <= 2 * FEW_ROWS:
+        for i in range(len(left)):
+            for j in range(n_out):
+                total = F(0)
+                for inner in range(n_in):
+                    total += left[i, inner] * right[j, inner]
+                product[i, j] = total
+    elif right.size > MAX_TILED:
         np.dot(left, right.T, product)
-        return
-    for i in range(len(left)):
-        for j in range(len(right)):
-            total = F(0)
-            for inner in range(left.shape[1]):
-                total += left[i, inner] * right[j, inner]
-            product[i, j] = total
+    else:
+        turned = np.zeros((n_in, -(-n_out // WIDTH) * WIDTH), F)
+        for j in range(n_out):
+            for inner in range(n_in):
+                turned[inner, j] = right[j, inner]
+        padded = np.empty((len(left), turned.shape[1]), F) if n_out % WIDTH else product
+        tiled_product(left, turned, padded, False, False)
+        for j in range(n_out if n_out % WIDTH else 0):
+            for i in range(len(left)):
+                product[i, j] = padded[i, j]
 
 
 @part
 def add_transposed_times(left: Matrix, right: Matrix, total: Matrix) -> None:
     """total += left' right."""
-    if min(left.shape) > THIN:
-        product, flat = np.dot(left.T, right).reshape(total.size), total.reshape(total.size)
-        for j in range(len(flat)):
-            flat[j] += product[j]
+    if _suits_tiles(right):
+        tiled_product(left, right, total, True, True)
         return
-    for inner in range(len(left)):
-        for i in range(len(total)):
-            factor = left[inner, i]
-            if factor != 0:
-                for j in range(right.shape[1]):
-                    total[i, j] += factor * right[inner, j]
+    product, flat = np.dot(left.T, right).reshape(total.size), total.reshape(total.size)
+    for j in range(len(flat)):
+        flat[j] += product[j]

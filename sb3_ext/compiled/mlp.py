@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from sb3_ext.compiled.dense import add_transposed_times, times, times_transposed
-from sb3_ext.compiled.jit import Cube, F, Flags, IndexTable, Matrix, Single, Vector, part
+from sb3_ext.compiled.jit import Cube, F, Flags, IndexTable, Indices, Matrix, Single, Vector, part
 from sb3_ext.compiled.sparse import Rows, input_product
 from sb3_ext.compiled.structs import Struct
 
@@ -29,6 +29,8 @@ class Network(Struct):
     target: Vector
     prior: Vector
     prior_scale: float
+    prior_ids: Indices  # the observations whose prior values are remembered, each in the slot of its id
+    prior_values: Cube
     gradient: Vector  # zero between updates
     n_rows: int  # the weights begin with this many rows, one for each input, that a step may skip
     row_size: int
@@ -56,27 +58,29 @@ def first_weight(network: Network, weights: Vector) -> Matrix:
 
 
 @part
-def _activate(z: Matrix, bias: Vector, leak: Single, normalised: Matrix, scales: Vector) -> None:
+def _activate(z: Matrix, bias: Vector, leak: Single, kept: Matrix, scales: Vector) -> None:
     """Add the bias, apply LayerNorm if there are ``scales`` to keep, and then the activation, in place.
 
-    LayerNorm has no affine part. It keeps its outputs, and each row's 1 / std.
+    LayerNorm has no affine part. ``kept`` gets its outputs, and ``scales`` each row's 1 / std.
     """
-    width = z.shape[1]
-    for i in range(len(z)):
-        mean, variance = F(0), F(0)
-        for j in range(width):
-            z[i, j] += bias[j]
-            mean += z[i, j]
+    n, width = z.shape
+    means, share = np.zeros(n, F), F(1 / width)
+    # No row waits for a sum within one loop, so the processor works on several at once.
+    for i in range(n):
+        total, squares, first = F(0), F(0), z[i, 0] + bias[0]
+        for j in range(width if len(scales) else 0):
+            offset = z[i, j] + bias[j] - first  # which keeps the variance precise when the mean is large
+            total, squares = total + offset, squares + offset * offset
         if len(scales):
-            mean /= F(width)
-            for j in range(width):
-                variance += (z[i, j] - mean) * (z[i, j] - mean)
-            scales[i] = scale = F(1) / np.sqrt(variance / F(width) + LAYER_NORM_EPS)
-            for j in range(width):
-                z[i, j] = normalised[i, j] = (z[i, j] - mean) * scale
-    flat = z.reshape(z.size)
-    for j in range(len(flat)):
-        flat[j] = flat[j] if flat[j] > 0 else leak * flat[j]
+            means[i], scales[i] = first + total * share, (squares - total * total * share) * share
+    for i in range(len(scales)):
+        scales[i] = F(1) / np.sqrt(scales[i] + LAYER_NORM_EPS)
+    for i in range(n):
+        mean, scale = means[i], scales[i] if len(scales) else F(1)
+        for j in range(width):
+            own = (z[i, j] + bias[j] - mean) * scale
+            z[i, j] = own if own > 0 else leak * own
+            kept[i, j] = own
 
 
 @part
@@ -99,10 +103,8 @@ def forward(network: Network, weights: Vector, rows: Rows, keep: bool) -> tuple[
     first = input_product(rows, first_weight(network, weights), network.by_input)
     n, depth, n_members = len(first), len(layout), first.shape[1] // layout[0, N_OUT]
     values = np.empty((n, n_members, layout[-1, N_OUT]), F)
-    # For each member: the layers' outputs and, with LayerNorm, its outputs and its scales.
-    tape = np.empty(
-        (n_members if keep else 1, 1 + 2 * layer_norm, n * (layout[-1, TAPE] + values.shape[2])), F
-    )
+    # For each member: the layers' outputs, and LayerNorm's outputs and scales.
+    tape = np.empty((n_members if keep else 1, 3, n * (layout[-1, TAPE] + values.shape[2])), F)
     for member in range(n_members):
         own, z = tape[member * keep], first
         for layer in range(depth):
@@ -119,10 +121,10 @@ def forward(network: Network, weights: Vector, rows: Rows, keep: bool) -> tuple[
                         z[i, j] = piece[j]
             if layer < depth - 1:
                 scales = own[-1, at : at + n * layer_norm]
-                _activate(z, bias, leak, _block(own[int(layer_norm)], at, n, n_out), scales)
+                _activate(z, bias, leak, _block(own[1], at, n, n_out), scales)
             else:
-                for i in range(n):
-                    for j in range(n_out):
+                for j in range(n_out):
+                    for i in range(n):
                         values[i, member, j] = z[i, j] + bias[j]
     return values, tape
 
@@ -156,7 +158,7 @@ def backward(network: Network, slopes: Cube, tape: Cube) -> Matrix:
                 flat, outputs = signals.reshape(signals.size), below.reshape(below.size)
                 for j in range(len(flat)):
                     flat[j] *= F(1) if outputs[j] > 0 else leak
-                if len(own) > 1:
+                if network.layer_norm:
                     _through_normalise(signals, _block(own[1], at, n, n_in), own[2, at:])
         for i in range(n):
             piece = first[i, member * width :]

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import numpy as np
 
-from sb3_ext.compiled.dense import THIN, add_transposed_times
+from sb3_ext.compiled.dense import FEW_ROWS, add_transposed_times, times
 from sb3_ext.compiled.jit import Columns, F, Flags, IndexTable, Matrix, Vector, part, tuple_of
 
 Rows = Annotated[tuple[np.ndarray, np.ndarray, np.ndarray], tuple_of(IndexTable, Columns, Vector)]
@@ -44,14 +44,13 @@ def gram_of(rows: Rows, n_inputs: int) -> Matrix:
 
 @part
 def _dense_if_quicker(rows: Rows, n_inputs: int, by_input: bool) -> Matrix:
-    """The rows in full if BLAS would beat a loop over their entries, and otherwise no rows."""
+    """The rows in full if a matrix product would beat a loop over their entries, and otherwise no rows."""
     bounds, columns, values = rows
     count = 0
     for i in range(len(bounds)):
         count += bounds[i, 1] - bounds[i, 0]
     is_quicker = (
-        count * (4 if by_input else 32) > len(bounds) * n_inputs
-        and min(len(bounds), n_inputs) > THIN * by_input
+        count * (4 if by_input else 32) > len(bounds) * n_inputs and len(bounds) > FEW_ROWS * by_input
     )
     dense = np.zeros((len(bounds) * is_quicker, n_inputs), F)
     for i in range(len(dense)):
@@ -67,7 +66,7 @@ def input_product(rows: Rows, weight: Matrix, by_input: bool) -> Matrix:
     n_inputs, width = weight.shape if by_input else weight.T.shape
     dense = _dense_if_quicker(rows, n_inputs, by_input)
     if len(dense):
-        return np.dot(dense, weight) if by_input else np.dot(dense, weight.T)
+        return times(dense, weight) if by_input else np.dot(dense, weight.T)
     product = np.zeros((len(bounds), width), F)
     for i in range(len(bounds)):
         start, end = bounds[i, 0], bounds[i, 1]

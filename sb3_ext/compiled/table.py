@@ -27,9 +27,9 @@ class RowMaker:
 
     def __init__(self, scaler: nn.Module, extractor: nn.Module, n_inputs: int) -> None:
         self._scaler, self._extractor = scaler, extractor
-        self._only_scales = type(extractor) is nn.Flatten and type(scaler) in (InputScaler, nn.Identity)
+        self.only_scales = type(extractor) is nn.Flatten and type(scaler) in (InputScaler, nn.Identity)
         self.centre, self.scale = np.zeros(n_inputs, np.float32), np.ones(n_inputs, np.float32)
-        if self._only_scales and isinstance(scaler, InputScaler):
+        if self.only_scales and isinstance(scaler, InputScaler):
             self.centre, self.scale = scaler.centre.numpy().flatten(), scaler.scale.numpy().flatten()
         tensors = [*scaler.state_dict().values(), *extractor.state_dict().values()]
         self.identity = hash((type(extractor), *(tensor.numpy().tobytes() for tensor in tensors)))
@@ -50,7 +50,7 @@ class RowMaker:
 
     def dense(self, batch: Any) -> np.ndarray:
         """The rows in full, before ``centre`` and ``scale``."""
-        if self._only_scales:
+        if self.only_scales:
             return batch.rows
         with th.no_grad():
             return self._extractor(self._scaler(batch.inputs)).contiguous().numpy()
@@ -75,22 +75,16 @@ class RowTable(Struct):
         if batch.reader.normaliser is not None:  # whose statistics drift
             self._start(2 * len(ids) + 2, len(ids) * len(maker.centre))
         while n_missing := find_rows(self, ids, bounds):
-            self.add(
-                batch if n_missing == len(ids) else batch.subset((bounds[:, 0] < 0).nonzero()[0]),
-                maker,
-                len(ids),
-            )
+            missing = batch if n_missing == len(ids) else batch.subset((bounds[:, 0] < 0).nonzero()[0])
+            self.add(missing.ids, maker.dense(missing), maker, len(ids))
         return bounds, self.columns, self.values
 
-    def add(self, batch: Any, maker: RowMaker, n_needed: int) -> None:
+    def add(self, ids: np.ndarray, dense: np.ndarray, maker: RowMaker, n_needed: int) -> None:
         """If it has to start afresh, it has room for ``n_needed`` rows, these among them."""
-        ids, width = batch.ids, len(maker.centre)
-        if 2 * (self.n_rows + len(ids)) > len(self.slots) or self.n_entries + len(ids) * width > len(
-            self.values
-        ):
+        if 2 * (self.n_rows + len(ids)) > len(self.slots) or self.n_entries + dense.size > len(self.values):
             slots, entries = min(4 * len(self.slots), MAX_SLOTS), min(4 * len(self.values), MAX_ENTRIES)
-            self._start(max(slots, 2 * n_needed), max(entries, n_needed * width))
-        _add(self, ids, maker.dense(batch), maker.centre, maker.scale)
+            self._start(max(slots, 2 * n_needed), max(entries, n_needed * dense.shape[1]))
+        _add(self, ids, dense, maker.centre, maker.scale)
 
     def _start(self, n_slots: int, n_entries: int) -> None:
         """In new arrays, since batches may still hold rows of the old ones."""

@@ -4,9 +4,16 @@ import numpy as np
 
 from sb3_ext.compiled.batch import Backup, Batch
 from sb3_ext.compiled.errors import loss_and_slopes
-from sb3_ext.compiled.jit import Cube, F, Single, kernel, part
+from sb3_ext.compiled.jit import Cube, F, Indices, Single, kernel, part
 from sb3_ext.compiled.mlp import Network, backward, first_weight, forward
 from sb3_ext.compiled.sparse import Rows, add_outer_products
+
+
+@part
+def _copy(source: Cube, row: int, target: Cube, place: int, size: int) -> None:
+    own, other = target.ravel()[place * size :], source.ravel()[row * size :]
+    for j in range(size):
+        own[j] = other[j]
 
 
 @part
@@ -14,6 +21,33 @@ def _add_prior(values: Cube, prior: Cube, scale: Single) -> None:
     own, other = values.reshape(values.size), prior.reshape(prior.size)
     for j in range(len(own)):
         own[j] += scale * other[j]
+
+
+@part
+def _prior_values(network: Network, rows: Rows, ids: Indices) -> Cube:
+    """p never changes, so only the rows that are not remembered need a pass."""
+    (bounds, columns, entries), known, (n_slots, n_members, n_outputs) = (
+        rows,
+        network.prior_ids,
+        network.prior_values.shape,
+    )
+    if not n_slots:
+        return forward(network, network.prior, rows, False)[0]
+    values, size = np.empty((len(bounds), n_members, n_outputs), F), n_members * n_outputs
+    places, new_bounds, count = np.empty(len(bounds), np.int64), np.empty_like(bounds), 0
+    for i in range(len(bounds)):
+        if known[ids[i] % n_slots] == ids[i]:
+            _copy(network.prior_values, ids[i] % n_slots, values, i, size)
+        else:
+            places[count], new_bounds[count, 0], new_bounds[count, 1] = i, bounds[i, 0], bounds[i, 1]
+            count += 1
+    if count:
+        new = forward(network, network.prior, (new_bounds[:count], columns, entries), False)[0]
+        for row, i in enumerate(places[:count]):
+            known[ids[i] % n_slots] = ids[i]
+            _copy(new, row, values, i, size)
+            _copy(new, row, network.prior_values, ids[i] % n_slots, size)
+    return values
 
 
 @kernel
@@ -35,7 +69,7 @@ def loss_and_gradient(network: Network, rows: Rows, batch: Batch, backup: Backup
     )
     old = forward(network, network.target, rows, False)[0] if has_target else online
     if len(network.prior):
-        fixed = forward(network, network.prior, rows, False)[0]
+        fixed = _prior_values(network, rows, batch.ids)
         _add_prior(online, fixed, F(network.prior_scale))
         if has_target:
             _add_prior(old, fixed, F(network.prior_scale))

@@ -164,13 +164,12 @@ class TransitionBuffer(ReplayBuffer):
         if not 0 <= min(numbers := outputs.ravel().tolist()) <= max(numbers) < self.layout.n_outputs:
             raise ValueError(f"the actions {numbers} are not all in {self.action_space}")
         here, after = self.identify(obs), self.identify(next_obs)
-        rewards, dones = (
-            np.asarray(reward).reshape(n_envs).tolist(),
-            np.asarray(done).reshape(n_envs).tolist(),
-        )
+        rewards, dones = np.asarray(reward).ravel().tolist(), np.asarray(done).ravel().tolist()
         infos = [infos] if isinstance(infos, dict) else infos
-        for env in range(n_envs):
-            timeout = self.handle_timeout_termination and bool(infos[env].get("TimeLimit.truncated"))
+        if not len(rewards) == len(dones) == len(infos) == n_envs:
+            raise ValueError(f"add needs a reward, a done and an info for each of {n_envs} envs")
+        for env, info in enumerate(infos):
+            timeout = self.handle_timeout_termination and bool(info.get("TimeLimit.truncated"))
             append(
                 ring, *here[env], outputs[env], float(rewards[env]), *after[env], bool(dones[env]), timeout
             )

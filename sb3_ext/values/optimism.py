@@ -56,7 +56,9 @@ class Optimism(Part):
         """coef b(s', .), for the transitions that earn it. Only what is needed is computed."""
         if len(rows := rows_to_evaluate(self.recent, batch, coef)):
             bonuses = self.driver.values(self.experience.reader.of_ids(batch.ids[rows]))
-            spread_bonuses(self.recent, batch, rows, np.ascontiguousarray(bonuses), coef)
+            spread_bonuses(
+                self.recent, self.experience.ring, batch, rows, np.ascontiguousarray(bonuses), coef
+            )
 
     def rewards(self, indices: np.ndarray) -> np.ndarray:
         """What these transitions earn: b(s'), b(s, a), or what was stored."""

@@ -5,10 +5,12 @@ import numpy as np
 from sb3_ext.compiled.batch import Batch
 from sb3_ext.compiled.jit import F, Indices, Matrix, Single, kernel
 from sb3_ext.compiled.structs import Struct
+from sb3_ext.replay.ring import Ring
 
-N_SLOTS = 4096
+MAX_SLOTS, MAX_VALUES = 2**17, 2**20
 # A state's bonus is kept for this many of the bonus's updates, unless one of them is for that very state.
-LIFETIME = 32
+# Where the agent was long ago it changes slowly, so there it is kept for this share of the step's age.
+LIFETIME, AGE_SHARE = 32, 0.05
 
 
 class RecentBonuses(Struct):
@@ -20,7 +22,7 @@ class RecentBonuses(Struct):
     values: Matrix
 
     def __init__(self, n_outputs: int) -> None:
-        super().__init__(values=np.zeros((min(N_SLOTS, 2**20 // n_outputs), n_outputs), F))
+        super().__init__(values=np.zeros((min(MAX_SLOTS, MAX_VALUES // n_outputs), n_outputs), F))
         self.ids, self.expiries = np.zeros((2, len(self.values)), np.int64)
 
 
@@ -51,14 +53,21 @@ def rows_to_evaluate(recent: RecentBonuses, batch: Batch, coef: Single) -> Indic
 
 
 @kernel
-def spread_bonuses(recent: RecentBonuses, batch: Batch, rows: Indices, bonuses: Matrix, coef: Single) -> None:
+def spread_bonuses(
+    recent: RecentBonuses, ring: Ring, batch: Batch, rows: Indices, bonuses: Matrix, coef: Single
+) -> None:
     """Fill in the rest, given b in those ``rows``, shaped (rows, outputs) or (rows, 1)."""
     places, last = np.full(batch.n_ids, -1, np.int64), bonuses.shape[1] - 1
     for place, row in enumerate(rows):
         places[row], slot = place, batch.ids[row] % len(recent.ids)
-        recent.ids[slot], recent.expiries[slot] = batch.ids[row], recent.now + LIFETIME
+        recent.ids[slot], recent.expiries[slot] = batch.ids[row], recent.now + ring.size + LIFETIME
         for a in range(recent.values.shape[1]):
             recent.values[slot, a] = bonuses[place, min(a, last)]
     for i, row in enumerate(batch.next_rows):
-        for a in range(batch.optimism.shape[1] if batch.earns[i] and places[row] >= 0 else 0):
+        if not batch.earns[i] or places[row] < 0:
+            continue
+        age = (ring.n_added - 1 - batch.indices[i]) % ring.size // ring.n_envs
+        slot = batch.ids[row] % len(recent.ids)
+        recent.expiries[slot] = min(recent.expiries[slot], recent.now + max(LIFETIME, int(AGE_SHARE * age)))
+        for a in range(batch.optimism.shape[1]):
             batch.optimism[i, a] = coef * bonuses[places[row], min(a, last)]

@@ -164,11 +164,10 @@ class TaskValue(MainValue):
 
     def after_update(self, n_updates: int) -> None:
         """Forget what is no longer borne out: a long observation has many entries to overfit to."""
-        each = (
-            self.config.input_decay and self.config.input_decay * self.learner.optimizer.param_groups[0]["lr"]
-        )
-        if each and self.scale.unit and n_updates % (interval := math.ceil(LEAST_DECAY / each)) == 0:
-            self.learner.online.scale_inputs(math.exp(-interval * each))
+        if self.config.input_decay and self.scale.unit:
+            each = self.config.input_decay * self.learner.optimizer.param_groups[0]["lr"]
+            if each and n_updates % (interval := math.ceil(LEAST_DECAY / each)) == 0:
+                self.learner.online.scale_inputs(math.exp(-interval * each))
         super().after_update(n_updates)
 
     def log(self, record: Record) -> None:

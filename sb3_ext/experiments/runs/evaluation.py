@@ -51,6 +51,11 @@ class Player:
         self.episode_return += float(reward)
         self.ended = terminated or truncated
 
+    def first_action(self, observation: Any, info: dict[str, Any]) -> Any:
+        """What it would do in an episode that began with these."""
+        self.info = info
+        return greedy_action(self.model, observation, None, True, self._masks())[0]
+
     @property
     def is_over(self) -> bool:
         """Whether the episode has ended, or must be cut off."""
@@ -110,8 +115,7 @@ def evaluate(
     if any(success is not None for success in successes):
         result["greedy_success_rate"] = fmean(bool(success) for success in successes)
     if isinstance(task, TabularTask) and not spec.wrappers and spec.frame_stack == 1:
-        states = map(task.observation_of, range(task.n_states))
-        actions = [greedy_action(model, state, None, True)[0] for state in states]
+        actions = [player.first_action(task.observation_of(s), task.info_of(s)) for s in range(task.n_states)]
         result["greedy_optimality"] = round(task.optimality(actions), 6)
     return result
 

@@ -1,6 +1,6 @@
 """Training speed beside stock Stable-Baselines3 DQN and SBX's, in environment steps."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from gym_hardexplore.envs.finite import FiniteEnv
 from sb3_ext.agents.registry import make_quietly
 from sb3_ext.experiments.speed.timing import Comparison, Work, compare
 
-STEPS = 100
+STEPS = 400
 SEEDED_TRANSITIONS = 4_000
 _PEER_BUFFER_SIZE = 20_000  # It is dense, and its size has no effect on its speed.
 _SHARED_SETTINGS = ("learning_rate", "batch_size", "gamma", "tau", "gradient_steps", "target_update_interval")
@@ -27,6 +27,10 @@ class Contest(NamedTuple):
     env_id: str
     place: str
     settings: dict[str, Any] = EVERY_STEP
+    env_args: Mapping[str, Any] = {}
+
+    def make_env(self) -> gym.Env:
+        return make(self.env_id, **self.env_args)
 
 
 CONTESTS = (
@@ -37,6 +41,9 @@ CONTESTS = (
     Contest("approx-rnd", "MinAtar/Breakout-v1", "MinAtar"),
     Contest("approx-rnd", "ALE/MontezumaRevenge-v5", "Atari", {"batch_size": 32, "train_freq": 4}),
     Contest("dqn", "RandomisedChain-v0", "chain"),
+    Contest("count", "RandomisedChain-v0", "chain"),
+    Contest("bsp", "DeepSea-v0", "DeepSea 30", env_args={"size": 30}),
+    Contest("bsp", "MiniGrid-DoorKey-6x6-v0", "DoorKey 6x6"),
 )
 
 
@@ -56,7 +63,7 @@ def measure(seconds: float) -> list[Comparison]:
 def _rows(contest: Contest, seconds: float) -> Iterator[Comparison]:
     task = f"{contest.agent}, {contest.place}"
     try:
-        data = sample_transitions(make(contest.env_id))
+        data = sample_transitions(contest.make_env())
     except gym.error.DependencyNotInstalled:
         yield Comparison(task, "SB3 DQN", "steps", skipped="the task's extra is not installed")
         return
@@ -64,6 +71,12 @@ def _rows(contest: Contest, seconds: float) -> Iterator[Comparison]:
     stock = build_peer(DQN, ours, contest, data)
     yield compare(task, "SB3 DQN", "steps", _training(ours), _training(stock), seconds)
     if not ours.policy.is_plain_mlp:
+        cnn = {
+            "features_extractor_class": ours.policy.features_extractor_class,
+            "net_arch": ours.policy.net_arch,
+        }
+        alike = build_peer(DQN, ours, contest, data, cnn)
+        yield compare(task, "SB3 DQN, our CNN", "steps", _training(ours), _training(alike), seconds)
         return
     if find_spec("sbx") is None:
         yield Comparison(task, "SBX DQN", "steps", skipped="sbx-rl is not installed")
@@ -93,20 +106,20 @@ def _sbx_dqn() -> Any:
 
 def build_ours(contest: Contest, data: list[Transition]) -> Any:
     """Our agent, past its warm-up."""
-    model = make_quietly(contest.agent, make(contest.env_id), seed=0, device="cpu", **contest.settings)
+    model = make_quietly(contest.agent, contest.make_env(), seed=0, device="cpu", **contest.settings)
     # Q_task rests until there has been a reward, which would flatter it.
     warm_up(model, [data[0]._replace(reward=data[0].reward + 1), *data[1:]])
     return model
 
 
-def build_peer(kind: Any, ours: Any, contest: Contest, data: list[Transition]) -> Any:
-    """A DQN with our layers and rates of update, past its warm-up. On large images it has its own CNN."""
+def build_peer(kind: Any, ours: Any, contest: Contest, data: list[Transition], cnn: Any = None) -> Any:
+    """A DQN with our layers and rates of update, past its warm-up. On large images it has ``cnn``, or its own."""
     is_flat = ours.policy.is_plain_mlp
     network = {"net_arch": ours.policy.net_arch}
     model = kind(
         "MlpPolicy" if is_flat else "CnnPolicy",
-        make(contest.env_id),
-        policy_kwargs=network if is_flat else None,
+        contest.make_env(),
+        policy_kwargs=network if is_flat else cnn,
         buffer_size=_PEER_BUFFER_SIZE,
         learning_starts=ours.learning_starts,
         train_freq=ours.train_freq.frequency,

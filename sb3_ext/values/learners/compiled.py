@@ -4,6 +4,7 @@ On networks this small, torch's bookkeeping costs many times as much as the arit
 here are views of the torch parameters, so the policy stays an ordinary module.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,9 @@ from sb3_ext.values.learners.adam import PackedAdam, is_plain, pack, wake_all_ro
 from sb3_ext.values.learners.autograd import Learner
 from sb3_ext.values.learners.rmsprop import PackedRMSprop
 
+# The prior networks' values are remembered for this many observations, in up to 64 MB.
+MAX_PRIOR_SLOTS, MAX_PRIOR_VALUES = 2**19, 2**24
+
 
 class CompiledLearner(Learner):
     """Its cost follows the inputs that are not zero, however many others there are."""
@@ -36,6 +40,7 @@ class CompiledLearner(Learner):
         if self._signature() != self._packed_for:
             self._pack()
         self.network.prior_scale = online.prior_scale
+        self._forget_priors(remembers=bool(online.prior))
         extractor: Any = online.features_extractor
         extractor = extractor.flatten if type(extractor) is FlattenExtractor else extractor
         self.rows = RowMaker(online.scaler, extractor, online.features_dim)
@@ -44,6 +49,8 @@ class CompiledLearner(Learner):
         return q_values(self.network, self.rows(observations))
 
     def update(self, observations: ObservationBatch, batch: Batch, backup: Backup, max_norm: float) -> float:
+        if observations.reader.normaliser is not None:  # whose statistics drift
+            self._forget_priors(remembers=False)
         loss = loss_and_gradient(self.network, self.rows(observations), batch, backup)
         self.descend(max_norm)
         return loss
@@ -66,6 +73,12 @@ class CompiledLearner(Learner):
             network.touched[:] = True
         clip(network, max_norm)
         self.packed.step()
+
+    def _forget_priors(self, remembers: bool) -> None:
+        shape = self.online.n_members, int(self.online.action_space.n)
+        n_slots = min(MAX_PRIOR_VALUES // math.prod(shape), MAX_PRIOR_SLOTS) if remembers else 0
+        self.network.prior_ids = np.zeros(n_slots, np.int64)
+        self.network.prior_values = np.empty((n_slots, *shape), np.float32)
 
     def _priors(self) -> list[nn.Parameter]:
         return self.online.prior.trained_parameters() if self.online.prior else []

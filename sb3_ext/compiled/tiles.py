@@ -1,0 +1,63 @@
+"""A matrix product that keeps its sums in vector registers.
+
+BLAS first copies both matrices into its own layout, which on a small network's layers takes about as long
+as the arithmetic. numba's loops would keep the sums in memory, so the innermost one is written for LLVM.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import extending, types
+from numba.core import cgutils
+
+from sb3_ext.compiled.jit import Matrix, part
+
+HEIGHT, WIDTH = 4, 16
+
+
+@extending.intrinsic
+def _tile(typing: Any, left: Any, right: Any, out: Any, rows: Any, column: Any, steps: Any, adds: Any) -> Any:
+    """out[r, column : column + WIDTH] = the sum over k of left.flat[r steps[0] + k steps[1]] right[k, ...]."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        arrays = zip(signature.args[:3], arguments, strict=False)
+        a, b, c = (context.make_array(kind)(context, builder, array) for kind, array in arrays)
+        own_rows, (by_row, by_inner) = (cgutils.unpack_tuple(builder, arguments[i]) for i in (3, 5))
+        (n_inner, width), vector = (
+            cgutils.unpack_tuple(builder, b.shape),
+            ir.VectorType(ir.FloatType(), WIDTH),
+        )
+        zero, first_lane = vector(None), ir.VectorType(ir.IntType(32), WIDTH)(None)
+
+        def piece(array: Any, row: Any) -> Any:
+            start = builder.gep(array.data, [builder.add(builder.mul(row, width), arguments[4])])
+            return builder.bitcast(start, vector.as_pointer())
+
+        before = [builder.select(arguments[6], builder.load(piece(c, r), align=4), zero) for r in own_rows]
+        sums = [cgutils.alloca_once_value(builder, each) for each in before]
+        with cgutils.for_range(builder, n_inner) as loop:
+            terms = builder.load(piece(b, loop.index), align=4)
+            for row, total in zip(own_rows, sums, strict=True):
+                at = builder.add(builder.mul(row, by_row), builder.mul(loop.index, by_inner))
+                factor = builder.insert_element(
+                    zero, builder.load(builder.gep(a.data, [at])), cgutils.int32_t(0)
+                )
+                product = builder.fmul(
+                    builder.shuffle_vector(factor, zero, first_lane), terms, flags=["contract"]
+                )
+                builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
+        for row, total in zip(own_rows, sums, strict=True):
+            builder.store(builder.load(total), piece(c, row), align=4)
+
+    return types.void(left, right, out, rows, column, steps, adds), generate
+
+
+@part
+def tiled_product(left: Matrix, right: Matrix, out: Matrix, transposes: bool, adds: bool) -> None:
+    """out = left right, or left' right, plus ``out`` if it ``adds``. ``out`` has a multiple of WIDTH columns."""
+    steps, last = (1, left.shape[1]) if transposes else (left.shape[1], 1), len(out) - 1
+    for column in range(0, out.shape[1], WIDTH):
+        for i in range(0, len(out), HEIGHT):
+            # A tile that overhangs works out the last row more than once.
+            rows = i, min(i + 1, last), min(i + 2, last), min(i + 3, last)
+            _tile(left, right, out, rows, column, steps, adds)  # type: ignore[call-arg]
