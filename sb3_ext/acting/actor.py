@@ -16,9 +16,7 @@ from sb3_ext.compiled.jit import (
     kernel,
 )
 from sb3_ext.compiled.structs import Struct
-
-# An episode's repeats are counted among this many of its last steps.
-TRAIL_STEPS = 4096
+from sb3_ext.replay.memories import TRAIL_STEPS
 
 
 class Actor(Struct):
@@ -43,6 +41,7 @@ class Actor(Struct):
     lengths: Indices
     # For each env's step:
     states: Indices
+    memory: Matrix
     legal: FlagTable
     task_values: Cube
     novelty_values: Matrix
@@ -63,13 +62,20 @@ class Actor(Struct):
 
 
 @kernel
-def scores_of(actor: Actor, env: int) -> Doubles:
-    """Each output's score."""
+def repeats_of(actor: Actor, env: int) -> Doubles:
+    """N, for each output."""
     trail, repeats = actor.trail, np.zeros(actor.legal.shape[1])
-    for step in range(min(actor.lengths[env], trail.shape[1]) if actor.repeat_penalty else 0):
+    for step in range(min(actor.lengths[env], trail.shape[1])):
         if trail[env, step, 0] == actor.states[env]:
             for head in range(1, trail.shape[2]):
                 repeats[trail[env, step, head]] += 1
+    return repeats
+
+
+@kernel
+def scores_of(actor: Actor, env: int) -> Doubles:
+    """Each output's score."""
+    repeats = repeats_of(actor, env) if actor.repeat_penalty else np.zeros(actor.legal.shape[1])
     scores = np.empty(len(repeats))
     for a in range(len(scores)):
         novelty = actor.novelty_values[env, a] + actor.optimism[env, a] - actor.repeat_penalty * repeats[a]

@@ -10,14 +10,16 @@ from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.utils import obs_as_tensor
 from torch.utils._pytree import tree_map
 
-from sb3_ext.acting.actor import TRAIL_STEPS, Actor, choose_greedily, choose_randomly, remember
+from sb3_ext.acting.actor import Actor, choose_greedily, choose_randomly, remember, repeats_of
 from sb3_ext.acting.masks import Masks
 from sb3_ext.compiled.hashing import Random
+from sb3_ext.networks.tensors import flatten_inputs, to_device
 from sb3_ext.observations import id_of
 from sb3_ext.replay.denoise import Denoiser
+from sb3_ext.replay.memories import TRAIL_STEPS, advance, recurrence_of, set_counts
 
 State = tuple[np.ndarray, ...]
-"""Empty, or the actor's ``trail`` and ``lengths``."""
+"""Empty, or the actor's ``trail``, ``lengths`` and ``memory``."""
 
 
 @th.no_grad()
@@ -35,63 +37,92 @@ def inspect(
     return values if is_batch else values[0]
 
 
-def predict(
-    value: Any,
-    masks: Masks,
-    observation: Any,
-    state: State | None,
-    episode_start: Any,
-    epsilon: float,
-    given: Any,
-) -> tuple[np.ndarray, State]:
-    """:param value: the agent's ``MainValue``
-    :param given: the caller's action masks, if any
-    """
-    policy, experience, layout = value.policy, value.experience, masks.layout
-    policy.set_training_mode(False)
-    tensors, is_batch = policy.obs_to_tensor(observation)
-    with th.no_grad():
-        values = policy.greedy_net(tensors).cpu().numpy()
-    actor = _resumed(values, layout.heads, experience.random, state, episode_start)
-    actor.repeat_penalty = value.repeat_penalty
-    keys = experience.buffer.codec.encode(_arrays(tensors)) if actor.repeat_penalty or masks.seen else []
-    if actor.repeat_penalty:
-        actor.states[:] = [
-            id_of(key if experience.denoiser is None else experience.denoiser(key)) for key in keys
-        ]
-    if given is not None:
-        actor.legal[:] = layout.legal(given, len(values))
-    else:
-        _recall_masks(masks, keys if masks.seen else [], actor.legal)
-    choose_greedily(actor)
-    if epsilon and np.random.rand() < epsilon:
-        actor.random = Random(np.random.randint(2**31))  # training's own must not notice
-        for env in range(len(values)):
-            choose_randomly(actor, env)
-    for env in range(len(values)) if actor.repeat_penalty else ():
-        remember(actor, env)
-    actions = layout.actions(actor.actions)
-    return actions if is_batch else actions[0, ...], (
-        actor.trail,
-        actor.lengths,
-    ) if actor.repeat_penalty else ()
+class Predictor:
+    """:param value: the agent's ``MainValue``"""
+
+    def __init__(self, value: Any, masks: Masks) -> None:
+        self.value, self.masks, self.policy, self.experience = value, masks, value.policy, value.experience
+        self._unclaimed: State | None = None  # what the last call returned, if it was given no state
+
+    def __call__(
+        self, observation: Any, state: State | None, episode_start: Any, epsilon: float, action_masks: Any
+    ) -> tuple[np.ndarray, State]:
+        policy, masks = self.policy, self.masks
+        policy.set_training_mode(False)
+        tensors, is_batch = policy.obs_to_tensor(observation)
+        keys = self.experience.buffer.codec.encode(_arrays(tensors))
+        given = self._recovered(episode_start) if policy.memory and state is None else state
+        actor = self._resumed(len(keys), given, episode_start)
+        is_carried, denoiser = bool(actor.repeat_penalty or policy.memory), self.experience.denoiser
+        if is_carried:
+            actor.states[:] = [id_of(key if denoiser is None else denoiser(key)) for key in keys]
+        if action_masks is not None:
+            actor.legal[:] = masks.layout.legal(action_masks, len(keys))
+        elif masks.seen:
+            _recall_masks(masks, keys, actor.legal)
+        self._choose(actor, tensors, epsilon)
+        for env in range(len(keys) if is_carried else 0):
+            remember(actor, env)
+        carried = (actor.trail, actor.lengths, actor.memory) if is_carried else ()
+        self._unclaimed = carried if state is None else None
+        actions = masks.layout.actions(actor.actions)
+        return actions if is_batch else actions[0, ...], carried
+
+    @th.no_grad()
+    def _choose(self, actor: Actor, tensors: Any, epsilon: float) -> None:
+        """Fill in the actions, and take this step into any memory."""
+        policy, envs = self.policy, range(len(actor.actions))
+        rule: Any = policy.memory and recurrence_of(policy.memory_layout)
+        for env in envs if rule else ():
+            set_counts(rule, actor.memory[env], repeats_of(actor, env))
+        actor.task_values[:, 0] = (
+            policy.greedy_net(tensors, to_device(actor.memory, policy.device)).cpu().numpy()
+        )
+        choose_greedily(actor)
+        if epsilon and np.random.rand() < epsilon:
+            actor.random = Random(np.random.randint(2**31))  # training's own must not notice
+            for env in envs:
+                choose_randomly(actor, env)
+        if rule:
+            inputs = preprocess_obs(tensors, policy.observation_space, policy.normalize_images)
+            summaries = policy.memory_layout.summaries(
+                flatten_inputs(policy.q_net.scaler(inputs)).cpu().numpy()
+            )
+            for env in envs:
+                advance(rule, actor.memory[env], summaries[env], actor.actions[env], not actor.lengths[env])
+
+    def _recovered(self, episode_start: Any) -> State | None:
+        """A caller that says an episode goes on, but drops its state, gets the last call's."""
+        if not self._unclaimed or (episode_start is not None and np.all(episode_start)):
+            return None
+        has_flags = episode_start is not None
+        outcome = "the last call's is used in its place" if has_flags else "it acts as at an episode's start"
+        warnings.warn(
+            f"this model has memory, but predict was not given back its state, so {outcome}", stacklevel=4
+        )
+        return self._unclaimed if has_flags else None
+
+    def _resumed(self, n_envs: int, state: State | None, episode_start: Any) -> Actor:
+        """An actor that carries on from ``state``, with room for one more step."""
+        heads, empty = self.masks.layout.heads, np.zeros((n_envs, self.policy.q_net.memory_size), np.float32)
+        fresh = np.zeros((n_envs, 0, len(heads)), np.int64), np.zeros(n_envs, np.int64), empty
+        if state and [_fixed_axes(part) for part in state] != [_fixed_axes(part) for part in fresh]:
+            raise ValueError(f"state must be None, or what predict last returned for these {n_envs} envs")
+        trail, lengths, memory = state or fresh
+        if episode_start is not None:
+            lengths = np.where(np.ravel(episode_start), 0, lengths)
+        actor = Actor(n_envs, 1, heads, self.experience.random, min(lengths.max() + 1, TRAIL_STEPS))
+        kept = trail[:, : actor.trail.shape[1]]
+        actor.trail[:, : kept.shape[1]], actor.lengths[:] = kept, lengths
+        actor.memory, actor.repeat_penalty = (
+            np.where(lengths[:, None] > 0, memory, empty),
+            self.value.repeat_penalty,
+        )
+        return actor
 
 
-def _resumed(
-    values: np.ndarray, heads: np.ndarray, random: Random, state: State | None, episode_start: Any
-) -> Actor:
-    """An actor for ``values`` shaped (n, outputs), which carries on from ``state`` with room for a step."""
-    n_envs = len(values)
-    fresh = np.zeros((n_envs, 0, len(heads)), np.int64), np.zeros(n_envs, np.int64)
-    if state and [np.shape(part)[::2] for part in state] != [part.shape[::2] for part in fresh]:
-        raise ValueError(f"state must be None, or what predict last returned for these {n_envs} envs")
-    trail, lengths = state or fresh
-    if episode_start is not None:
-        lengths = np.where(np.ravel(episode_start), 0, lengths)
-    actor = Actor(n_envs, 1, heads, random, min(lengths.max() + 1, TRAIL_STEPS))
-    kept = trail[:, : actor.trail.shape[1]]
-    actor.task_values[:, 0], actor.trail[:, : kept.shape[1]], actor.lengths[:] = values, kept, lengths
-    return actor
+def _fixed_axes(part: Any) -> tuple[int, ...]:
+    return np.shape(part)[:1] + np.shape(part)[-1:]
 
 
 def _recall_masks(masks: Masks, keys: list[bytes], legal: np.ndarray) -> None:

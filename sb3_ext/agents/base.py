@@ -23,7 +23,7 @@ from threadpoolctl import ThreadpoolController
 
 from gym_hardexplore.checks import check_choice, check_number, plain_data, without_numpy
 from sb3_ext.acting.masks import Masks
-from sb3_ext.acting.predicting import State, inspect, predict
+from sb3_ext.acting.predicting import Predictor, State, inspect
 from sb3_ext.agents import building, files, validation
 from sb3_ext.agents.config import SETTINGS, names_read_by
 from sb3_ext.agents.fused import FusedLoop
@@ -106,6 +106,7 @@ class BaseDQN(DQN):
         max_grad_norm: float | None = None,
         input_scale: float | Literal["auto"] | None = "auto",
         action_levels: int | None = None,
+        memory: bool | None = None,
         denoise: bool | None = None,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
@@ -263,12 +264,13 @@ class BaseDQN(DQN):
             self._restart_epsilon()
         buffer = self.replay_buffer
         reader = Reader(buffer.codec, self.device, self._vec_normalize_env, self.policy.normalize_images)
-        loop = FusedLoop(Experience(buffer, reader, self._random, config), config.n_members)
+        loop = FusedLoop(Experience(buffer, reader, self._random, config), self.policy)
         shared = {"input_ranges": loop.input_ranges, "discovery": loop.discovery, "noise": loop.experience}
         self._kept: dict[str, Any] = shared | {"masks": Masks(buffer.layout)} | self._assemble(loop)
         self._kept["averaging"] = loop.main.averaging
         loop.main.hindsight = Hindsight(loop.experience) if isinstance(buffer, GoalBuffer) else None
         vars(self).update(self._kept, loop=loop)
+        self._predictor = Predictor(loop.main, self.masks)
 
     def set_random_seed(self, seed: int | None = None) -> None:
         super().set_random_seed(seed)
@@ -306,7 +308,7 @@ class BaseDQN(DQN):
 
     def _excluded_save_params(self) -> list[str]:
         own = "loop", "config", "_kept", "_given", "_random", "_picks_device", "_is_learning", "_next_look"
-        return [*super()._excluded_save_params(), *own]
+        return [*super()._excluded_save_params(), *own, "_predictor"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         modules, tensors = super()._get_torch_save_params()
@@ -324,13 +326,13 @@ class BaseDQN(DQN):
     ) -> tuple[np.ndarray, State]:
         """SB3's ``predict``. Pass the ``state`` that it returns back to it, as ``evaluate_policy`` does.
 
-        In a partly observed task in which no loop pays, the state then keeps it from repeating an action on
-        the same observation for ever. In any other task the state is empty.
+        The state carries any ``memory``. In a partly observed task in which no loop pays, it also keeps the
+        model from repeating an action on the same observation for ever. Otherwise it is empty.
 
         :param action_masks: True where an action is legal. Left out, they are those seen in training
         """
         epsilon = 0.0 if deterministic else self.exploration_rate
-        return predict(self.loop.main, self.masks, observation, state, episode_start, epsilon, action_masks)
+        return self._predictor(observation, state, episode_start, epsilon, action_masks)
 
     def q_values(self, observation: Any) -> np.ndarray:
         """Each action's discounted return in the task's own units, as far as it has been learnt.

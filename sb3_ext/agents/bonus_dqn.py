@@ -190,7 +190,10 @@ class BonusDQN(BaseDQN):
         extractor = source.features_extractor
         if type(extractor) is FlattenExtractor:
             extractor = extractor.flatten  # a bonus can recognise torch's own layer
-        network = nn.Sequential(source.scaler, extractor, *source.q_net)
+        padding = (
+            [nn.ZeroPad1d((0, source.memory_size))] if source.memory_size else []
+        )  # a bonus has no memory
+        network = nn.Sequential(source.scaler, extractor, *padding, *source.q_net)
         suited: dict[str, Any] = dict(APPROX_RND)
         if isinstance(space, spaces.Box):
             suited["convolutional"] = any(isinstance(layer, nn.Conv2d) for layer in network.modules())

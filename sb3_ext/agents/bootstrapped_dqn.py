@@ -123,9 +123,7 @@ class BootstrappedDQN(BaseDQN):
 
     def dump_logs(self) -> None:
         if self.warmed_up and self.replay_buffer.size():
-            main = self.loop.main
-            values = main.as_returns(main.learner.values(self.loop.experience.recent_observations()))
-            self.logger.record("exploration/q_spread", values.std(1).mean().item())
+            self.logger.record("exploration/q_spread", self.loop.main.recent_returns().std(1).mean().item())
         super().dump_logs()
 
     @property
@@ -136,7 +134,12 @@ class BootstrappedDQN(BaseDQN):
         return [ENSEMBLE, TASK, AVERAGES] if self.bounded else [ENSEMBLE]
 
     def _defaults(self) -> dict[str, Any]:
-        own = {"average_rewards": True} if self.bounded else PUBLISHED | {"scale_with_reward": False}
+        # With memory, one observation may stand for several states, whose rewards must not be mixed.
+        own = (
+            {"average_rewards": not vars(self).get("memory")}
+            if self.bounded
+            else PUBLISHED | {"scale_with_reward": False}
+        )
         return DEFAULTS | (SHORT_OBSERVATIONS if self._is_short else {}) | own
 
     def _policy_defaults(self) -> dict[str, Any]:

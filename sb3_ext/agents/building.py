@@ -23,7 +23,7 @@ IMAGE_BUFFER_BYTES = 2 * 10**9
 # Whoever gives one of these means it as Stable-Baselines3 does, beside its default for the other.
 PARTNERS = {"target_update_interval": {"tau": 1.0}, "exploration_initial_eps": {"exploration_fraction": 0.1}}
 BUFFER_SETTINGS = ("action_levels", "n_members", "mask_prob", "reward_noise")
-POLICY_SETTINGS = ("action_levels", "n_members", "prior_scale", "input_scale")
+POLICY_SETTINGS = ("action_levels", "memory", "n_members", "prior_scale", "input_scale")
 
 
 def make_config(model: Any, names: list[str], defaults: dict[str, Any]) -> Config:

@@ -68,6 +68,7 @@ class Config:
         later proves far off is scaled afresh. None leaves the inputs as they are, and is the default for a
         features extractor of your own
     :param action_levels: how many values each dimension of a ``Box`` action takes, from its low to its high
+    :param memory: let the network see a summary of its episode so far. ``predict`` then needs its ``state``
     :param double_q: let the online network choose the action in the target
     :param advantage_coef: share of the action gap taken off the target (Bellemare et al. 2016)
     :param loss: ``"mse"`` or ``"huber"``, which all but ignores rare large errors such as a fatal step's
@@ -118,6 +119,7 @@ class Config:
 
     input_scale: float | None = _setting(ALL, 1.0, _optional, check_positive, fixed=True)
     action_levels: int = _setting(ALL, 3, check_integer, 2, 1000, fixed=True)
+    memory: bool = _setting(ALL, False, check_flag, fixed=True)
     double_q: bool = _setting(ALL, False, check_flag)
     advantage_coef: float = _setting(ALL, 0.8, _share)
     loss: str = _setting(ALL, "mse", check_choice, ("huber", "mse"))

@@ -107,10 +107,10 @@ def act(step: Step) -> bool:
     if not _has_rows(step):
         return False
     if step.task.is_on:
-        task = q_values(step.task.network, _rows(step.table, step.bounds[:n]))
+        task = q_values(step.task.network, _rows(step.table, step.bounds[:n]), actor.memory)
         _put(actor.task_values.ravel(), task.ravel(), 1.0)
     if step.novelty.is_on:
-        novelty = q_values(step.novelty.network, _rows(step.table, step.bounds[n : 2 * n]))
+        novelty = q_values(step.novelty.network, _rows(step.table, step.bounds[n : 2 * n]), actor.memory)
         _put(actor.novelty_values.ravel(), novelty.ravel(), 1.0)
     if step.has_projection:
         errors = signed_errors(step.projection, _rows(step.bonus_table, step.bonus_bounds[n : 2 * n]))

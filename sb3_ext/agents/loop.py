@@ -11,6 +11,7 @@ from sb3_ext.acting.discovery import Discovery
 from sb3_ext.networks.input_ranges import InputRanges
 from sb3_ext.parts import Part
 from sb3_ext.replay.experience import Experience
+from sb3_ext.replay.memories import Memories, recall
 from sb3_ext.values.optimism import Optimism
 from sb3_ext.values.value import MainValue, Value
 
@@ -23,10 +24,12 @@ RANGE_INTERVAL = 128
 class Loop:
     """What every agent has. ``assemble`` adds what its recipe has chosen."""
 
-    def __init__(self, experience: Experience, n_members: int) -> None:
+    def __init__(self, experience: Experience, policy: Any) -> None:
         buffer = experience.buffer
         self.experience = experience
-        self.actor = Actor(buffer.n_envs, n_members, buffer.layout.heads, experience.random)
+        self.actor = Actor(buffer.n_envs, policy.n_members, buffer.layout.heads, experience.random)
+        self.actor.memory = np.zeros((buffer.n_envs, policy.q_net.memory_size), np.float32)
+        self.memories = Memories(experience, policy) if policy.memory else None
         self.actor.breaks_ties = True
         self.detours = Detours(self.actor)
         self.discovery, self.input_ranges = Discovery(experience, self.detours), InputRanges()
@@ -41,7 +44,8 @@ class Loop:
     ) -> None:
         """:param plan: what decides how each episode explores"""
         self.main, self.values, self.bonus = main, [*others, main], bonus
-        self.parts: list[Part] = [self.experience, self.discovery, *filter(None, [plan, bonus]), *self.values]
+        chosen = filter(None, [self.memories, plan, bonus])
+        self.parts: list[Part] = [self.experience, self.discovery, *chosen, *self.values]
 
     # A step
 
@@ -75,6 +79,8 @@ class Loop:
 
     def _follow_events(self) -> None:
         episodes, ring = self.experience.episodes, self.experience.ring
+        if self.memories:
+            self.memories.catch_up()
         if episodes.has_breaks:
             envs = (episodes.is_done | episodes.is_interrupted & episodes.interrupts).nonzero()[0]
             for part in self.parts:
@@ -131,6 +137,8 @@ class Loop:
     def _look(self, observations: Any) -> None:
         for env, (own, state) in enumerate(self.experience.buffer.identify(observations)):
             self.observations[env], self.actor.states[env] = own, state
+        if self.memories:
+            recall(self.experience.ring, self.observations, self.actor.memory)
 
     def _follow_ranges(self) -> None:
         ring, scaler = self.experience.ring, self.main.learner.online.scaler

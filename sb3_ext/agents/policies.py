@@ -13,6 +13,7 @@ from gym_hardexplore.checks import check_flag, check_integer
 from sb3_ext.networks.actions import ActionLayout
 from sb3_ext.networks.extractors import DictExtractor, SmallImageExtractor, StridedExtractor, suits_nature_cnn
 from sb3_ext.networks.layers import LeakyReLU
+from sb3_ext.networks.memory import MemoryLayout
 from sb3_ext.networks.q import EnsembleQNetwork
 from sb3_ext.networks.scaling import scaler_for
 from sb3_ext.networks.tensors import copy_of
@@ -24,6 +25,7 @@ class MlpPolicy(DQNPolicy):
     """``DQNPolicy`` over an ``EnsembleQNetwork``. The agent sets all that it adds but the last two.
 
     :param action_levels: see ``ActionLayout``
+    :param memory: give ``q_net`` the numbers of a ``MemoryLayout``
     :param n_members: size of the ensemble
     :param prior_scale: weight of the frozen random prior networks; 0 for none
     :param input_scale: see ``InputScaler``; None leaves inputs as they are
@@ -43,6 +45,7 @@ class MlpPolicy(DQNPolicy):
         action_space: Any,
         lr_schedule: Schedule,
         action_levels: int = 3,
+        memory: bool = False,
         n_members: int = 1,
         prior_scale: float = 0.0,
         input_scale: float | None = None,
@@ -56,7 +59,7 @@ class MlpPolicy(DQNPolicy):
         self.action_levels, self.layout = action_levels, ActionLayout(action_space, action_levels)
         self.n_members, self.prior_scale, self.input_scale = n_members, prior_scale, input_scale
         self.two_values, self.novelty, self.smoothed = two_values, novelty, check_flag("smoothed", smoothed)
-        self.is_at_rest = is_at_rest
+        self.memory, self.is_at_rest = memory, is_at_rest
         self.layer_norm = two_values if layer_norm is None else check_flag("layer_norm", layer_norm)
         for width in kwargs.get("net_arch") or ():
             check_integer("each width in net_arch", width, 1, 2**16)
@@ -71,8 +74,9 @@ class MlpPolicy(DQNPolicy):
     def default_extractor(observation_space: spaces.Space) -> type[BaseFeaturesExtractor]:
         return FlattenExtractor
 
-    def make_q_net(self) -> EnsembleQNetwork:
+    def make_q_net(self, sees_memory: bool = True) -> EnsembleQNetwork:
         own = {"n_members": self.n_members, "layer_norm": self.layer_norm, "two_values": self.two_values}
+        own["memory_size"] = self.memory_layout.size if self.memory and sees_memory else 0
         # Weights, target, gradient and Adam's two moments; a prior; Q_novel's four and its bonus's.
         settings: Any = self.net_args | own | {"copies": 5 + bool(self.prior_scale) + 8 * self.novelty}
         return EnsembleQNetwork(make_extractor=self.make_features_extractor, **settings)
@@ -87,6 +91,8 @@ class MlpPolicy(DQNPolicy):
 
     def _build(self, lr_schedule: Schedule) -> None:
         self.net_args["action_space"] = spaces.Discrete(self.layout.n_outputs)
+        if self.memory:
+            self.memory_layout = MemoryLayout(self.observation_space, self.layout.n_outputs)
         self.q_net, self.q_net_target = self.make_q_net(), self.make_q_net()
         self.q_net_target.load_state_dict(self.q_net.state_dict())
         scaler = scaler_for(self.observation_space, self.input_scale)
@@ -107,7 +113,7 @@ class MlpPolicy(DQNPolicy):
             settings.setdefault("fused", True)
         self.optimizer = self.optimizer_class(self.q_net.trained_parameters(), **settings)
         if self.novelty:
-            self.novelty_net = self.make_q_net()
+            self.novelty_net = self.make_q_net(sees_memory=False)
             self.novelty_net.scaler = scaler
             self.novelty_optimizer = self.optimizer_class(self.novelty_net.trained_parameters(), **settings)
 
@@ -147,6 +153,7 @@ class MlpPolicy(DQNPolicy):
             "layer_norm",
             "smoothed",
             "action_levels",
+            "memory",
             "is_at_rest",
         )
         return super()._get_constructor_parameters() | {name: getattr(self, name) for name in own}

@@ -12,6 +12,7 @@ class Batch(Struct):
     indices: Indices  # (n,): their places in replay
     follows: Flags  # (n,): whether the next entry is this transition's successor
     ids: Indices  # the observations, of which there are ``n_ids``. The first ``n_acted`` were acted on
+    memory: Matrix  # a row for each of those. It has no columns unless the network has a memory
     n_ids: int
     n_acted: int
     rows: Indices  # (n,): the place of s among ``ids``
@@ -29,10 +30,11 @@ class Batch(Struct):
     next_legal: FlagTable  # (n, outputs): in s'
     merges: bool = True  # whether equal observations share a row
 
-    def __init__(self, n: int, n_members: int, heads: np.ndarray) -> None:
+    def __init__(self, n: int, n_members: int, heads: np.ndarray, memory_size: int = 0) -> None:
         super().__init__(heads=heads, ids=np.zeros(2 * n, np.int64), follows=np.zeros(n, bool))
         self.earns, self.ended = np.ones(n, bool), np.zeros(n, bool)
         self.indices, self.rows, self.next_rows = np.zeros((3, n), np.int64)
+        self.memory = np.zeros((2 * n, memory_size), F)
         self.actions = np.zeros((n, len(heads) - 1), np.int64)
         self.rewards, self.masks = np.ones((2, n, n_members), F)
         self.discounts, self.costs = np.zeros((2, n), F)

@@ -16,6 +16,13 @@ def _suits_tiles(right: Matrix) -> bool:
 
 
 @part
+def add_to(total: Matrix, term: Matrix) -> None:
+    for i in range(len(total)):
+        for j in range(total.shape[1]):
+            total[i, j] += term[i, j]
+
+
+@part
 def times(left: Matrix, right: Matrix) -> Matrix:
     """left right."""
     if len(left) > FEW_ROWS and not _suits_tiles(right):
@@ -63,7 +70,5 @@ def add_transposed_times(left: Matrix, right: Matrix, total: Matrix) -> None:
     """total += left' right."""
     if _suits_tiles(right):
         tiled_product(left, right, total, True, True)
-        return
-    product, flat = np.dot(left.T, right).reshape(total.size), total.reshape(total.size)
-    for j in range(len(flat)):
-        flat[j] += product[j]
+    else:
+        add_to(total, np.dot(left.T, right))

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from sb3_ext.compiled.dense import add_transposed_times, times, times_transposed
+from sb3_ext.compiled.dense import add_to, add_transposed_times, times, times_transposed
 from sb3_ext.compiled.jit import Cube, F, Flags, IndexTable, Indices, Matrix, Single, Vector, part
 from sb3_ext.compiled.sparse import Rows, input_product
 from sb3_ext.compiled.structs import Struct
@@ -34,6 +34,7 @@ class Network(Struct):
     gradient: Vector  # zero between updates
     n_rows: int  # the weights begin with this many rows, one for each input, that a step may skip
     row_size: int
+    memory_size: int  # the last inputs, which are dense
     touched: Flags  # the inputs that have a gradient
 
 
@@ -52,9 +53,11 @@ def _block(vector: Vector, start: int, n_rows: int, n_columns: int) -> Matrix:
 
 
 @part
-def first_weight(network: Network, weights: Vector) -> Matrix:
-    n_in, width = network.layout[0, N_IN], network.row_size
-    return _block(weights, 0, n_in, width) if network.by_input else _block(weights, 0, width, n_in)
+def first_weights(network: Network, weights: Vector) -> tuple[Matrix, Matrix]:
+    """The first layer's weight for the features, and for any memory."""
+    n_in, width = network.layout[0, N_IN] - network.memory_size, network.row_size
+    of_features = _block(weights, 0, n_in, width) if network.by_input else _block(weights, 0, width, n_in)
+    return of_features, _block(weights, n_in * width, network.memory_size, width)
 
 
 @part
@@ -97,10 +100,13 @@ def _through_normalise(signals: Matrix, normalised: Matrix, scales: Vector) -> N
 
 
 @part
-def forward(network: Network, weights: Vector, rows: Rows, keep: bool) -> tuple[Cube, Cube]:
+def forward(network: Network, weights: Vector, rows: Rows, memory: Matrix, keep: bool) -> tuple[Cube, Cube]:
     """Q, shaped (batch, members, actions), and the tape that ``backward`` needs, if it is to be kept."""
     layout, layer_norm, leak = network.layout, network.layer_norm, F(network.leak)
-    first = input_product(rows, first_weight(network, weights), network.by_input)
+    of_features, of_memory = first_weights(network, weights)
+    first = input_product(rows, of_features, network.by_input)
+    if network.memory_size:
+        add_to(first, times(memory[: len(first)], of_memory))
     n, depth, n_members = len(first), len(layout), first.shape[1] // layout[0, N_OUT]
     values = np.empty((n, n_members, layout[-1, N_OUT]), F)
     # For each member: the layers' outputs, and LayerNorm's outputs and scales.

@@ -17,7 +17,7 @@ HEIGHT, WIDTH = 4, 16
 
 @extending.intrinsic
 def _tile(typing: Any, left: Any, right: Any, out: Any, rows: Any, column: Any, steps: Any, adds: Any) -> Any:
-    """out[r, column : column + WIDTH] = the sum over k of left.flat[r steps[0] + k steps[1]] right[k, ...]."""
+    """out[r, c] = the sum over k of left.flat[r steps[0] + k steps[1]] right[k, c], for WIDTH columns c."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         arrays = zip(signature.args[:3], arguments, strict=False)
@@ -54,7 +54,7 @@ def _tile(typing: Any, left: Any, right: Any, out: Any, rows: Any, column: Any, 
 
 @part
 def tiled_product(left: Matrix, right: Matrix, out: Matrix, transposes: bool, adds: bool) -> None:
-    """out = left right, or left' right, plus ``out`` if it ``adds``. ``out`` has a multiple of WIDTH columns."""
+    """out = left right, or left' right, plus ``out`` if it ``adds``. WIDTH must divide its columns."""
     steps, last = (1, left.shape[1]) if transposes else (left.shape[1], 1), len(out) - 1
     for column in range(0, out.shape[1], WIDTH):
         for i in range(0, len(out), HEIGHT):

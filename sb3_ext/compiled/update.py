@@ -3,9 +3,10 @@
 import numpy as np
 
 from sb3_ext.compiled.batch import Backup, Batch
+from sb3_ext.compiled.dense import add_transposed_times
 from sb3_ext.compiled.errors import loss_and_slopes
-from sb3_ext.compiled.jit import Cube, F, Indices, Single, kernel, part
-from sb3_ext.compiled.mlp import Network, backward, first_weight, forward
+from sb3_ext.compiled.jit import Cube, F, Indices, Matrix, Single, kernel, part
+from sb3_ext.compiled.mlp import Network, backward, first_weights, forward
 from sb3_ext.compiled.sparse import Rows, add_outer_products
 
 
@@ -24,7 +25,7 @@ def _add_prior(values: Cube, prior: Cube, scale: Single) -> None:
 
 
 @part
-def _prior_values(network: Network, rows: Rows, ids: Indices) -> Cube:
+def _prior_values(network: Network, rows: Rows, memory: Matrix, ids: Indices) -> Cube:
     """p never changes, so only the rows that are not remembered need a pass."""
     (bounds, columns, entries), known, (n_slots, n_members, n_outputs) = (
         rows,
@@ -32,7 +33,7 @@ def _prior_values(network: Network, rows: Rows, ids: Indices) -> Cube:
         network.prior_values.shape,
     )
     if not n_slots:
-        return forward(network, network.prior, rows, False)[0]
+        return forward(network, network.prior, rows, memory, False)[0]
     values, size = np.empty((len(bounds), n_members, n_outputs), F), n_members * n_outputs
     places, new_bounds, count = np.empty(len(bounds), np.int64), np.empty_like(bounds), 0
     for i in range(len(bounds)):
@@ -42,7 +43,7 @@ def _prior_values(network: Network, rows: Rows, ids: Indices) -> Cube:
             places[count], new_bounds[count, 0], new_bounds[count, 1] = i, bounds[i, 0], bounds[i, 1]
             count += 1
     if count:
-        new = forward(network, network.prior, (new_bounds[:count], columns, entries), False)[0]
+        new = forward(network, network.prior, (new_bounds[:count], columns, entries), memory, False)[0]
         for row, i in enumerate(places[:count]):
             known[ids[i] % n_slots] = ids[i]
             _copy(new, row, values, i, size)
@@ -51,11 +52,11 @@ def _prior_values(network: Network, rows: Rows, ids: Indices) -> Cube:
 
 
 @kernel
-def q_values(network: Network, rows: Rows) -> Cube:
+def q_values(network: Network, rows: Rows, memory: Matrix) -> Cube:
     """f + prior_scale p, shaped (batch, members, outputs)."""
-    values = forward(network, network.weights, rows, False)[0]
+    values = forward(network, network.weights, rows, memory, False)[0]
     if len(network.prior):
-        _add_prior(values, forward(network, network.prior, rows, False)[0], F(network.prior_scale))
+        _add_prior(values, forward(network, network.prior, rows, memory, False)[0], F(network.prior_scale))
     return values
 
 
@@ -65,18 +66,21 @@ def loss_and_gradient(network: Network, rows: Rows, batch: Batch, backup: Backup
     (bounds, columns, entries), has_target = rows, len(network.target) > 0
     acted = bounds[: batch.n_acted], columns, entries
     online, tape = forward(
-        network, network.weights, acted if has_target and not backup.double_q else rows, True
+        network, network.weights, acted if has_target and not backup.double_q else rows, batch.memory, True
     )
-    old = forward(network, network.target, rows, False)[0] if has_target else online
+    old = forward(network, network.target, rows, batch.memory, False)[0] if has_target else online
     if len(network.prior):
-        fixed = _prior_values(network, rows, batch.ids)
+        fixed = _prior_values(network, rows, batch.memory, batch.ids)
         _add_prior(online, fixed, F(network.prior_scale))
         if has_target:
             _add_prior(old, fixed, F(network.prior_scale))
     slopes = np.zeros((batch.n_acted, online.shape[1], online.shape[2]), F)
     loss = loss_and_slopes(online, old, batch, backup, slopes)
     signals = backward(network, slopes, tape)
-    add_outer_products(
-        acted, signals, first_weight(network, network.gradient), network.by_input, network.touched
-    )
+    of_features, of_memory = first_weights(network, network.gradient)
+    n_features = len(network.touched) - network.memory_size
+    add_outer_products(acted, signals, of_features, network.by_input, network.touched[:n_features])
+    if network.memory_size:
+        add_transposed_times(batch.memory[: batch.n_acted], signals, of_memory)
+        network.touched[n_features:] = True
     return loss

@@ -13,7 +13,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn.policies import QNetwork
 from torch import nn
 
-from sb3_ext.memory import check_memory
+from sb3_ext.capacity import check_memory
 from sb3_ext.networks.extractors import is_shipped
 from sb3_ext.networks.layers import FanOutLinear, InputLinear, StackedLinear, StackedModule
 from sb3_ext.networks.tensors import Inputs
@@ -26,6 +26,7 @@ class EnsembleQNetwork(QNetwork):
 
     :param layer_norm: normalise before each activation, with no affine part
     :param two_values: as one of two values, it starts at zero, and its first layer is an ``InputLinear``
+    :param memory_size: how many numbers of memory follow the features
     :param copies: of each parameter, that training will hold in all. It refuses to outgrow the memory
     """
 
@@ -42,6 +43,7 @@ class EnsembleQNetwork(QNetwork):
         n_members: int,
         layer_norm: bool = False,
         two_values: bool = False,
+        memory_size: int = 0,
         copies: int = 1,
     ) -> None:
         extractor: Any = make_extractor()
@@ -53,8 +55,8 @@ class EnsembleQNetwork(QNetwork):
             normalize_images=normalize_images,
         )
         self.net_arch, self.activation_fn, self.n_members = net_arch, activation_fn, n_members
-        self.features_dim = extractor.features_dim
-        sizes = list(pairwise([self.features_dim, *net_arch, int(action_space.n)]))
+        self.features_dim, self.memory_size = extractor.features_dim, memory_size
+        sizes = list(pairwise([self.features_dim + memory_size, *net_arch, int(action_space.n)]))
         count = n_members * sum([*(p.numel() for p in extractor.parameters()), *(a * b for a, b in sizes)])
         remedy = "use smaller observations, a narrower net_arch or fewer members"
         check_memory(f"training a network of {count:,} parameters", 4 * count * copies, remedy)
@@ -67,7 +69,7 @@ class EnsembleQNetwork(QNetwork):
         layers: list[nn.Module] = []
         for n_in, n_out in sizes:
             stacked = StackedLinear if layers or is_stacked else FanOutLinear
-            single = InputLinear if two_values and not layers else nn.Linear
+            single = InputLinear if (two_values or memory_size) and not layers else nn.Linear
             if layers:
                 layers += [nn.LayerNorm(n_in, elementwise_affine=False)] * layer_norm + [activation_fn()]
             layers.append(single(n_in, n_out) if n_members == 1 else stacked(n_members, n_in, n_out))
@@ -80,17 +82,22 @@ class EnsembleQNetwork(QNetwork):
         self.prior_scale = 0.0
         self._as_built = self.describe()
 
-    def forward(self, obs: PyTorchObs) -> th.Tensor:
+    def forward(self, obs: PyTorchObs, memory: th.Tensor | None = None) -> th.Tensor:
         """The members' mean, shaped (batch, actions)."""
-        return self.member_values(preprocess_obs(obs, self.observation_space, self.normalize_images)).mean(1)
+        inputs = preprocess_obs(obs, self.observation_space, self.normalize_images)
+        return self.member_values(inputs, memory).mean(1)
 
-    def member_values(self, inputs: Inputs) -> th.Tensor:
-        """Q of preprocessed observations, shaped (batch, members, actions)."""
-        values = self.q_net(self.features(inputs))
+    def member_values(self, inputs: Inputs, memory: th.Tensor | None = None) -> th.Tensor:
+        """Q of preprocessed observations, shaped (batch, members, actions). No ``memory`` is an empty one."""
+        features = self.features(inputs)
+        if self.memory_size:
+            memory = features.new_zeros(self.memory_size) if memory is None else memory
+            features = th.cat([features, memory.expand(*features.shape[:-1], -1)], dim=-1)
+        values = self.q_net(features)
         values = values.unsqueeze(1) if self.n_members == 1 else values.transpose(0, 1)
         if self.prior is None:
             return values
-        return values + self.prior_scale * self.prior.member_values(inputs)
+        return values + self.prior_scale * self.prior.member_values(inputs, memory)
 
     def features(self, inputs: Inputs) -> th.Tensor:
         """What the first linear layer takes."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 from torch import nn
@@ -83,6 +84,20 @@ def scaler_for(space: spaces.Space, size: float | None) -> Any:
     if isinstance(space, spaces.Dict):
         return DictScaler({name: widths(part) for name, part in space.items()}, size)
     return InputScaler(widths(space), size)
+
+
+def flat_affine(scaler: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Its centre and scale, for inputs that ``flatten_inputs`` has laid out."""
+    if isinstance(scaler, nn.Identity):
+        return np.zeros(1, np.float32), np.ones(1, np.float32)
+    parts = (
+        dict(zip(scaler.names, scaler.parts, strict=True)) if isinstance(scaler, DictScaler) else {"": scaler}
+    )
+    centre, scale = (
+        th.cat([getattr(parts[name], field).flatten() for name in sorted(parts)])
+        for field in ("centre", "scale")
+    )
+    return centre.numpy(force=True), scale.numpy(force=True)
 
 
 class RunningMoments(nn.Module):

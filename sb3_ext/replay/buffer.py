@@ -10,8 +10,8 @@ from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_ext.capacity import check_memory
 from sb3_ext.compiled.hashing import Random
-from sb3_ext.memory import check_memory
 from sb3_ext.networks.actions import ActionLayout
 from sb3_ext.observations import ObservationCodec, id_of
 from sb3_ext.replay.groups import Groups

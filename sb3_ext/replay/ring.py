@@ -32,6 +32,7 @@ class Ring(Struct):
     masks: FlagTable  # whether each member of an ensemble learns from it
     noise: Matrix  # on each member's reward
     earned: Vector  # its bonus, if that is worked out only once. NaN until it has been
+    memories: Matrix  # after the step
     pair_keys: Indices  # a hash of the state and the action
     pairs: Groups
 
@@ -43,6 +44,7 @@ class Ring(Struct):
         self.rewards, self.dones, self.timeouts = np.zeros((3, size), F)
         self.legal = self.next_legal = self.masks = np.ones((0, 0), bool)
         self.noise, self.earned = np.zeros((0, 0), F), np.zeros(0, F)
+        self.memories = np.zeros((0, 0), F)
 
     @property
     def n_stored(self) -> int:

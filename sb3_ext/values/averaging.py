@@ -64,12 +64,21 @@ class Averaging(Saved):
 
     def _wake(self) -> None:
         self.refresh()
-        if self.latest and all(th.equal(own, average) for own, average in self._pairs):
+        if self.latest and self._is_as_left():
             for (own, _), latest in zip(self._pairs, self.latest, strict=True):
                 own.data.copy_(latest)
-        else:  # a user has written to q_net
+        else:
             follow(self._pairs, 1.0)
         self.latest, self.policy.is_at_rest = [], not self.policy.smoothed
+
+    def _is_as_left(self) -> bool:
+        """Whether no weight of ``q_net`` has been written to, or frozen where the user saw it."""
+        groups = self.policy.optimizer.param_groups
+        trained = {id(p) for group in groups for p in group["params"] if p.requires_grad}
+        return all(
+            th.equal(own, average) and (id(own) in trained or th.equal(own.cpu(), latest.cpu()))
+            for (own, average), latest in zip(self._pairs, self.latest, strict=True)
+        )
 
     def _rest(self) -> None:
         self.latest, self.policy.is_at_rest = [own.detach().clone() for own, _ in self._pairs], True

@@ -6,8 +6,9 @@ import numpy as np
 import torch as th
 
 from sb3_ext.acting.actor import Actor
-from sb3_ext.compiled.batch import Batch, merge_rows
+from sb3_ext.compiled.batch import Batch
 from sb3_ext.replay.experience import Experience
+from sb3_ext.replay.memories import arrange_rows
 from sb3_ext.replay.ring import Ring
 from sb3_ext.replay.samplers import draw_sequences, gather
 from sb3_ext.values.optimism import Optimism
@@ -75,7 +76,7 @@ class NStepValue(MainValue):
             lengths[places], last[places] = 1, batch.indices[places]
         if len(ring.legal):
             batch.next_legal[:] = ring.next_legal[last]
-        merge_rows(batch)
+        arrange_rows(ring, batch, last.copy())
         batch.rewards[:] = n_step_returns(self._shaped(rewards, indices), lengths, config.gamma)
         batch.discounts[:] = config.gamma**lengths * ~batch.ended
         if self.bonus is not None:

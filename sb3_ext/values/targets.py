@@ -161,14 +161,14 @@ def unbiased_errors(
     """The same with the online network's gap, which then needs no updates of the target to widen.
 
     Each error is divided by the ``steepness`` at Q(s, a). That does not depend on y, so Q still settles at
-    y's mean, however rare or large its parts.
+    y's mean, however rare or large its parts. The error's slope by the network's output is then 1.
     """
-    online, old = expanded(online, backup.linear_range), expanded(old, backup.linear_range)
-    wanted = unbiased_targets(online.detach(), old, steps, backup, length)
-    here = online[steps.rows]
-    wanted = wanted - backup.advantage_coef * action_gap(here.detach(), steps)
-    values = taken(here, steps.actions)
-    return (values - wanted) / steepness(values.detach(), backup.linear_range)
+    outputs = taken(online[steps.rows], steps.actions)
+    online, old = expanded(online.detach(), backup.linear_range), expanded(old, backup.linear_range)
+    wanted = unbiased_targets(online, old, steps, backup, length)
+    wanted = wanted - backup.advantage_coef * action_gap(online[steps.rows], steps)
+    values = taken(online[steps.rows], steps.actions)
+    return (values - wanted) / steepness(values, backup.linear_range) + (outputs - outputs.detach())
 
 
 def mean_loss(online: th.Tensor, old: th.Tensor, steps: Steps, backup: Backup, length: int = 1) -> th.Tensor:

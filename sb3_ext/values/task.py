@@ -8,7 +8,7 @@ import torch as th
 
 from sb3_ext.acting.actor import Actor
 from sb3_ext.acting.discovery import Discovery
-from sb3_ext.compiled.batch import Batch, merge_rows
+from sb3_ext.compiled.batch import Batch
 from sb3_ext.compiled.jit import kernel
 from sb3_ext.compiled.structs import Struct
 from sb3_ext.observations import ObservationBatch
@@ -16,6 +16,7 @@ from sb3_ext.parts import Record
 from sb3_ext.replay.aliasing import loop_share
 from sb3_ext.replay.episodes import Episodes
 from sb3_ext.replay.experience import Experience
+from sb3_ext.replay.memories import arrange_rows
 from sb3_ext.replay.reward_averages import sample_means
 from sb3_ext.replay.ring import Ring, has_terminated
 from sb3_ext.replay.samplers import Sampler, draw_sequences, gather
@@ -57,7 +58,7 @@ def draw_task_batch(objective: TaskObjective, sampler: Sampler, episodes: Episod
 @kernel
 def scale_task_batch(objective: TaskObjective, ring: Ring, batch: Batch) -> None:
     """Give each member its noise, and centre and scale the rewards."""
-    merge_rows(batch)
+    arrange_rows(ring, batch, batch.indices)
     for i, index in enumerate(batch.indices):
         for k in range(batch.rewards.shape[1]):
             reward = batch.rewards[i, k] + (ring.noise[index, k] if len(ring.noise) else 0.0)
@@ -159,7 +160,7 @@ class TaskValue(MainValue):
 
     def update(self, batch_size: int) -> float:
         if self.hindsight and not self.scale.unit:  # only another goal may have paid yet
-            self.fill(Batch(batch_size, self.learner.online.n_members, self.actor.heads))
+            self.fill(self.new_batch(batch_size))
         return super().update(batch_size) if self.scale.unit else 0.0  # until then there is nothing to learn
 
     def after_update(self, n_updates: int) -> None:
@@ -171,5 +172,4 @@ class TaskValue(MainValue):
         super().after_update(n_updates)
 
     def log(self, record: Record) -> None:
-        values = self.as_returns(self.learner.values(self.experience.recent_observations()))
-        record("train/task_value", values.max(2).mean().item())
+        record("train/task_value", self.recent_returns().max(2).mean().item())

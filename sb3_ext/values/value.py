@@ -10,7 +10,7 @@ from sb3_ext.compiled.batch import Backup, Batch
 from sb3_ext.networks.q import EnsembleQNetwork
 from sb3_ext.observations import ObservationBatch
 from sb3_ext.parts import Part
-from sb3_ext.replay.experience import Experience
+from sb3_ext.replay.experience import LOGGED_STEPS, Experience
 from sb3_ext.replay.hindsight import Hindsight
 from sb3_ext.replay.samplers import Sampler
 from sb3_ext.values.averaging import Averaging
@@ -45,11 +45,14 @@ class Value(Part):
         self.learner.refresh()
         self.batch = Batch(0, 0, self.actor.heads)
 
+    def new_batch(self, size: int) -> Batch:
+        return Batch(size, self.learner.online.n_members, self.actor.heads, self.learner.online.memory_size)
+
     def update(self, batch_size: int) -> float:
         """One gradient step. Returns the mean loss."""
         batch, learner = self.batch, self.learner
         if len(batch.indices) != batch_size:
-            self.batch = batch = Batch(batch_size, learner.online.n_members, self.actor.heads)
+            self.batch = batch = self.new_batch(batch_size)
             batch.merges = learner.can_merge_rows
         self.fill(batch)
         observations = self.experience.reader.of_ids(batch.ids[: batch.n_ids])
@@ -87,7 +90,18 @@ class MainValue(Value):
         self.averaging.refresh()
 
     def score(self, observations: ObservationBatch, states: ObservationBatch) -> None:
-        self.actor.task_values[:] = self.learner.values(observations)
+        self.actor.task_values[:] = self.learner.values(observations, self.actor.memory)
+
+    def recent_returns(self) -> np.ndarray:
+        """What the logged values are taken over: (steps, members, outputs)."""
+        ring = self.experience.ring
+        indices = ring.newest(LOGGED_STEPS)
+        memory = (
+            ring.memories[indices - ring.n_envs] * ring.continues[indices - ring.n_envs, None]
+            if len(ring.memories)
+            else None
+        )
+        return self.as_returns(self.learner.values(self.experience.observations(indices), memory))
 
     def after_update(self, n_updates: int) -> None:
         """Update number ``n_updates`` has been made."""

@@ -60,7 +60,8 @@ def test_a_masked_transition_gives_its_member_no_gradient(build, bounded, own):
     assert 15 < hidden[:60].sum() < 45
     for model in (first, second):
         model.replay_buffer.rewards[:2, 0] = -3, 3  # so that the unit stays the same
-    second.replay_buffer.rewards[hidden] -= 0.5
+    paid = second.replay_buffer.rewards[hidden]
+    second.replay_buffer.rewards[hidden] = np.where(paid == 1, -1, paid - 0.5)
     for model in (first, second):
         model.train(3, 32)
     assert (weights(first) == weights(second)).all(dim=1).tolist() == [False, True, False]
@@ -243,9 +244,12 @@ def test_the_published_learner_has_plain_returns_and_refuses_what_it_lacks():
 
 def test_predict_follows_the_weights_slowly(small):
     model = small("bsp", learning_rate=0.0).learn(32)
-    model._n_updates = 10**6
-    before = model.q_values(np.ones(10, np.float32))
-    with th.no_grad():
-        model.q_net.q_net[-1].bias += 1
-    moved = model.learn(32, reset_num_timesteps=False).q_values(np.ones(10, np.float32)) - before
+    model.averaging.n_updates, before = 10**6, model.q_values(np.ones(10, np.float32))
+
+    def raise_the_latest_weights(step, _):
+        model.q_net.q_net[-1].bias.data += model.num_timesteps == 33
+        return True
+
+    model.learn(32, raise_the_latest_weights, reset_num_timesteps=False)
+    moved = model.q_values(np.ones(10, np.float32)) - before
     assert moved == pytest.approx([model.reward_scale.unit * 32 / 2500] * 2, rel=1e-2)

@@ -20,7 +20,7 @@ from sb3_ext.replay.samplers import Sampler, draw_sequences
 from sb3_ext.values import targets
 from sb3_ext.values.reward_scale import RewardScale, centre_of
 from sb3_ext.values.targets import Steps
-from sb3_ext.values.task import TaskObjective, fill_task_batch
+from sb3_ext.values.task import TaskObjective, draw_task_batch
 
 
 class Turnstile(gym.Env):
@@ -95,7 +95,7 @@ def test_no_fully_observed_task_is_taken_for_a_partly_observed_one(kind):
 def test_only_futile_loops_are_marked(steps, opens, closes):
     episodes, batch = stored(steps), Batch(100, 1, np.array([0, 3]))
     for costs, expected in (({"loop_cost": 1}, opens), ({"revisit_cost": 1}, closes)):
-        fill_task_batch(TaskObjective(unit=1, **costs), Sampler(random=Random(0)), episodes, batch)
+        draw_task_batch(TaskObjective(unit=1, **costs), Sampler(random=Random(0)), episodes, batch)
         assert batch.costs[np.unique(batch.indices, return_index=True)[1]].tolist() == expected
 
 

@@ -118,6 +118,9 @@ ONE = {"two_values": False}
         ("dqn", sea, {"policy_kwargs": rmsprop(momentum=0.5)}),
         ("bsp", sea, {"policy_kwargs": {"optimizer_class": th.optim.SGD}, "learning_rate": 0.01}),
         ("bsp", sea, {"n_members": 1}),
+        ("bsp", sea, {"memory": True}),
+        ("count", lakes, {"memory": True, "policy_kwargs": MOMENTUM | {"net_arch": [32, 16]}}),
+        ("dqn", sea, ONE | {"memory": True, "n_steps": 3}),
         ("bsp", normalised_sea, {}),
         ("bsp", lambda: gym.make("CartPoleSwingUp-v0"), {}),
         ("bsr", sea, {"prior_l2": 0.1}),
@@ -273,7 +276,7 @@ def test_the_compiled_bonus_changes_no_run(small, env, two_values):
     np.testing.assert_allclose(*(model.bonus_values(states) for model in models), atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["approx-rnd", "dqn", "bsp"])
+@pytest.mark.parametrize("name", ["approx-rnd", "dqn", "bsp", "count", "rnd", "noveld"])
 @pytest.mark.parametrize(
     "make_env",
     [
@@ -284,7 +287,8 @@ def test_the_compiled_bonus_changes_no_run(small, env, two_values):
 )
 def test_the_fused_step_is_the_loops_own_to_the_bit(small, monkeypatch, name, make_env):
     def run():
-        model, was_fused = small(name, make_env(), learning_starts=60, max_grad_norm=0.1), []
+        settings = {"learning_starts": 60, "max_grad_norm": 0.1, "memory": make_env is lakes}
+        model, was_fused = small(name, make_env(), **settings), []
         model.learn(240, lambda *_: was_fused.append(model.loop.step is not None) or True)
         return model.policy.parameters_to_vector().tolist(), np.mean(was_fused)
 

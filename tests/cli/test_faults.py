@@ -11,7 +11,7 @@ import pytest
 import torch as th
 from gymnasium.envs.registration import EnvSpec
 
-from sb3_ext import memory
+from sb3_ext import capacity
 from sb3_ext.experiments.reports import heatmaps, report
 from sb3_ext.experiments.runs import evaluation
 from sb3_ext.experiments.runs.evaluation import load_run
@@ -71,16 +71,16 @@ def test_a_shortened_ppo_run_keeps_its_last_update(hardexplore, no_run_pictures)
 
 
 def test_a_network_that_cannot_fit_is_refused_with_its_size(hardexplore, monkeypatch):
-    monkeypatch.setattr(memory, "memory_limit", lambda: 5 * 10**9)
+    monkeypatch.setattr(capacity, "memory_limit", lambda: 5 * 10**9)
     error = hardexplore("train bsp DeepSea-v0 --env-arg size=1000").err
     assert "640,021,760 parameters needs 15.4 GB" in error and "may use 5.0 GB" in error
 
 
 def test_a_containers_limit_of_memory_counts(tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "_CONTAINER_LIMIT", tmp_path / "memory.max")
+    monkeypatch.setattr(capacity, "_CONTAINER_LIMIT", tmp_path / "memory.max")
     monkeypatch.setattr("psutil.LINUX", True)
     (tmp_path / "memory.max").write_text("1234\n")
-    assert memory.memory_limit() == 1234
+    assert capacity.memory_limit() == 1234
 
 
 @pytest.mark.parametrize(

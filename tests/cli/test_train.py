@@ -106,7 +106,7 @@ def test_coefficients_reach_the_agent(hardexplore):
     [
         ("trian", "did you mean 'train'"),
         ("train dqn", "needs AGENT and ENV"),
-        ("train dqn Pendulum-v1", "discrete"),
+        ("train rlsvi Pendulum-v1", "iscrete"),
         ("train dqn RandomizedChain-v0", "did you mean 'RandomisedChain-v0'"),
         ("train dqn no_such_module:Env-v0", "no_such_module"),
         ("train aprox-rnd DeepSea-v0", "did you mean 'approx-rnd'"),

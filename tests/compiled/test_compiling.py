@@ -46,6 +46,38 @@ def test_processes_that_start_together_leave_a_cache_in_the_users_folder(start, 
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="its cache folder is not set by these variables")
+def test_an_emptied_file_in_the_cache_is_compiled_again(start, tmp_path):
+    start(tmp_path / "home").communicate()
+    for pattern in ("*.nbc", "*.nbi"):
+        files = list((tmp_path / "home").rglob(pattern))
+        for file in files:
+            file.write_bytes(b"")
+        assert files and start(tmp_path / "home").communicate()[0] == "42.0\n"
+
+
+def test_without_the_compiler_one_line_names_the_remedy(start, tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")
+    assert start(tmp_path / "home").communicate()[1].endswith("unset NUMBA_DISABLE_JIT\n")
+
+
+RUN = """
+import sb3_ext
+for name in ("approx-rnd", "bsp"):
+    print(sb3_ext.make_agent(name, "CartPole-v1", seed=0).learn(500).policy.parameters_to_vector().tobytes())
+"""
+
+
+def test_a_seed_gives_the_same_run_in_the_process_that_compiles_and_in_one_that_loads(tmp_path):
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path), "OMP_NUM_THREADS": "1"}
+    first, second = (
+        subprocess.run([sys.executable, "-c", RUN], env=environment, capture_output=True, check=True)
+        for _ in range(2)
+    )
+    assert b"Compiling the learner" in first.stderr and b"Compiling" not in second.stderr
+    assert first.stdout == second.stdout
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="its cache folder is not set by these variables")
 def test_with_nowhere_to_cache_it_runs_and_names_the_remedy(start, tmp_path):
     printed, said = start(tmp_path / "__pycache__").communicate()
     assert printed == "42.0\n" and "NUMBA_CACHE_DIR" in said

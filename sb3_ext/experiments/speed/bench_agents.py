@@ -113,7 +113,7 @@ def build_ours(contest: Contest, data: list[Transition]) -> Any:
 
 
 def build_peer(kind: Any, ours: Any, contest: Contest, data: list[Transition], cnn: Any = None) -> Any:
-    """A DQN with our layers and rates of update, past its warm-up. On large images it has ``cnn``, or its own."""
+    """A DQN with our layers and rates of update, past its warm-up. ``cnn`` replaces its own CNN."""
     is_flat = ours.policy.is_plain_mlp
     network = {"net_arch": ours.policy.net_arch}
     model = kind(

@@ -1,5 +1,6 @@
 """Forward passes and gradient steps for any network, by autograd."""
 
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -70,9 +71,10 @@ class Learner:
         self._steps = 0
 
     @th.no_grad()
-    def values(self, observations: ObservationBatch) -> np.ndarray:
+    def values(self, observations: ObservationBatch, memory: np.ndarray | None = None) -> np.ndarray:
         """Q with its prior, shaped (batch, members, actions)."""
-        return self.online.member_values(observations.inputs).cpu().numpy()
+        given = None if memory is None else to_device(memory, observations.device)
+        return self.online.member_values(observations.inputs, given).cpu().numpy()
 
     @th.enable_grad()
     def update(self, observations: ObservationBatch, batch: Batch, backup: Backup, max_norm: float) -> float:
@@ -97,20 +99,25 @@ class Learner:
         self, observations: ObservationBatch, batch: Batch, backup: Backup
     ) -> tuple[th.Tensor, th.Tensor]:
         """The online and the target network's Q, in the rows where the loss needs them."""
-        inputs, n_acted = observations.inputs, batch.n_acted
-        online = self.online.member_values(tree_map(lambda t: t[:n_acted], inputs))
+        inputs = observations.inputs, to_device(batch.memory[: batch.n_ids], observations.device)
+        n_acted = batch.n_acted
+
+        def passed(network: EnsembleQNetwork, rows: Any) -> th.Tensor:
+            return network.member_values(*tree_map(itemgetter(rows), inputs))
+
+        online = passed(self.online, slice(n_acted))
         with th.no_grad():
             needs_rest = n_acted < len(observations) and (backup.double_q or self.target is None)
-            rest = self.online.member_values(tree_map(lambda t: t[n_acted:], inputs)) if needs_rest else None
+            rest = passed(self.online, slice(n_acted, None)) if needs_rest else None
         online = online if rest is None else th.cat([online, rest])
         if self.target is None:
             return online, online.detach()
         with th.no_grad():
             if backup.advantage_coef or backup.unbiased:
-                return online, self.target.member_values(inputs)
+                return online, passed(self.target, slice(None))
             needed = to_device(np.unique(batch.next_rows), online.device)
             old = online.new_zeros(len(observations), *online.shape[1:])
-            old[needed] = self.target.member_values(tree_map(lambda t: t[needed], inputs))
+            old[needed] = passed(self.target, needed)
         return online, old
 
     def _descend(self, max_norm: float) -> None:

@@ -40,13 +40,16 @@ class CompiledLearner(Learner):
         if self._signature() != self._packed_for:
             self._pack()
         self.network.prior_scale = online.prior_scale
-        self._forget_priors(remembers=bool(online.prior))
+        self._forget_priors(remembers=bool(online.prior) and not online.memory_size)
         extractor: Any = online.features_extractor
         extractor = extractor.flatten if type(extractor) is FlattenExtractor else extractor
         self.rows = RowMaker(online.scaler, extractor, online.features_dim)
 
-    def values(self, observations: ObservationBatch) -> np.ndarray:
-        return q_values(self.network, self.rows(observations))
+    def values(self, observations: ObservationBatch, memory: np.ndarray | None = None) -> np.ndarray:
+        memory = (
+            np.zeros((len(observations), self.online.memory_size), np.float32) if memory is None else memory
+        )
+        return q_values(self.network, self.rows(observations), memory)
 
     def update(self, observations: ObservationBatch, batch: Batch, backup: Backup, max_norm: float) -> float:
         if observations.reader.normaliser is not None:  # whose statistics drift
@@ -95,7 +98,7 @@ class CompiledLearner(Learner):
 
     def _pack(self) -> None:
         online, optimizer = self.online, self.optimizer
-        widths = [online.features_dim, *online.net_arch, int(online.action_space.n)]
+        widths = [online.features_dim + online.memory_size, *online.net_arch, int(online.action_space.n)]
         by_input = not isinstance(online.q_net[0], nn.Linear)
         self._gradients = [th.zeros_like(parameter) for parameter in self.parameters]
         self.network = Network(
@@ -108,6 +111,7 @@ class CompiledLearner(Learner):
             prior=pack(self._priors()),
             gradient=pack(self._gradients),
             n_rows=widths[0] if by_input else 0,
+            memory_size=online.memory_size,
             row_size=online.n_members * widths[1],
             touched=np.zeros(widths[0], bool),
         )

@@ -1,0 +1,168 @@
+"""The memory after each stored step. It is worked out from the ring, so none of it is saved."""
+
+from typing import Any
+
+import numpy as np
+
+from sb3_ext.capacity import check_memory
+from sb3_ext.compiled.batch import Batch, merge_rows
+from sb3_ext.compiled.jit import Doubles, F, Indices, Matrix, Vector, kernel, part
+from sb3_ext.compiled.structs import Struct
+from sb3_ext.networks.memory import DECAYS
+from sb3_ext.networks.scaling import flat_affine
+from sb3_ext.parts import Part
+from sb3_ext.replay.experience import Experience
+from sb3_ext.replay.ring import Ring
+
+# An episode's repeats are counted among this many of its last steps.
+TRAIL_STEPS = 4096
+# A flag counts for this much, which is about what one in a scaled observation does.
+GAIN = 2.0
+FADE_GAIN = 0.5
+# How fast a channel's age rises towards 1.
+AGEING = 0.05
+CHUNK_NUMBERS = 2**22
+
+
+class Recurrence(Struct):
+    """``MemoryLayout``'s sizes, for kernels."""
+
+    n_actions: int
+    n_channels: int
+    n_lags: int
+    decays: Doubles
+    gain: float
+    fade_gain: float
+
+
+def recurrence_of(layout: Any) -> Recurrence:
+    sizes = {name: getattr(layout, name) for name in ("n_actions", "n_channels", "n_lags")}
+    return Recurrence(decays=np.array(DECAYS), gain=GAIN, fade_gain=FADE_GAIN, **sizes)
+
+
+@kernel
+def advance(rule: Recurrence, memory: Vector, summary: Vector, action: Indices, is_first: bool) -> None:
+    """Take a step into ``memory``, in place, but for its counts."""
+    step = np.zeros(len(summary) + rule.n_actions, F)
+    for j in range(len(summary)):
+        step[j] = summary[j] * (rule.gain if j < rule.n_channels else 1.0)
+    for output in action:
+        step[len(summary) + output % rule.n_actions] = rule.gain
+    width, lags = len(step), memory[rule.n_actions :]
+    sums = lags[rule.n_lags * width :]
+    first = sums[len(rule.decays) * width :]
+    for j in range(rule.n_lags * width - 1, -1, -1):
+        lags[j] = lags[j - width] if j >= width else step[j]
+    for k, decay in enumerate(rule.decays):
+        share = rule.fade_gain * (1 - decay**2) ** 0.5
+        for j in range(width):
+            total = decay * sums[k * width + j] + share * step[j]
+            sums[k * width + j] = total if abs(total) > 1e-6 else 0  # denormals are slow
+    for j in range(width if is_first else 0):
+        first[j] = step[j]
+    for j in range(rule.n_channels):
+        if first[width + j] or step[j]:
+            first[width + j] += AGEING * (2 * rule.gain - first[width + j])
+
+
+@kernel
+def set_counts(rule: Recurrence, memory: Vector, repeats: Doubles) -> None:
+    """``repeats`` is how often each output has been tried in the present state, in this episode."""
+    memory[: rule.n_actions] = 0
+    for output, count in enumerate(repeats):
+        memory[output % rule.n_actions] += rule.gain * count / (1 + count)
+
+
+@part
+def _before(ring: Ring, index: int) -> int:
+    """The step before this one in its episode, or -1."""
+    before = (index - ring.n_envs) % ring.size
+    return before if ring.continues[before] else -1
+
+
+@part
+def _copy(ring: Ring, index: int, memory: Vector) -> None:
+    """The memory after that step, or an empty one for -1."""
+    for j in range(len(memory)):
+        memory[j] = ring.memories[index, j] if index >= 0 else 0
+
+
+@kernel
+def _read(rule: Recurrence, ring: Ring, indices: Indices, summaries: Matrix, n_outputs: int) -> None:
+    for i, index in enumerate(indices):
+        memory, repeats, earlier = ring.memories[index], np.zeros(n_outputs), index
+        _copy(ring, _before(ring, index), memory)
+        advance(rule, memory, summaries[i], ring.actions[index], _before(ring, index) < 0)
+        for _ in range(TRAIL_STEPS):
+            for head in range(
+                ring.actions.shape[1] if ring.states[earlier] == ring.next_states[index] else 0
+            ):
+                repeats[ring.actions[earlier, head]] += 1
+            earlier = _before(ring, earlier)
+            if earlier < 0:
+                break
+        set_counts(rule, memory, repeats)
+
+
+@kernel
+def recall(ring: Ring, observations: Indices, memory: Matrix) -> None:
+    """Each env's memory, on meeting these observations after the ring's newest steps."""
+    for env in range(len(memory)):
+        index = (ring.n_added - ring.n_envs + env) % ring.size
+        goes_on = not ring.dones[index] and ring.next_observations[index] == observations[env]
+        _copy(ring, index if goes_on else -1, memory[env])
+
+
+@kernel
+def arrange_rows(ring: Ring, batch: Batch, lasts: Indices) -> None:
+    """``merge_rows``, or else, with memory, a row for each s, and one for each s' that is not the next s.
+
+    :param lasts: the transitions that led to each s'
+    """
+    if not batch.memory.shape[1]:
+        merge_rows(batch)
+        return
+    batch.n_acted = batch.n_ids = len(lasts)
+    for i, index in enumerate(batch.indices):
+        batch.ids[i], batch.rows[i] = batch.rows[i], i
+        _copy(ring, _before(ring, index), batch.memory[i])
+        if batch.follows[i] and batch.merges:
+            batch.next_rows[i] = i + 1
+        else:
+            batch.ids[batch.n_ids], batch.next_rows[i] = batch.next_rows[i], batch.n_ids
+            _copy(ring, lasts[i], batch.memory[batch.n_ids])
+            batch.n_ids += 1
+
+
+class Memories(Part):
+    """Keeps the ring's ``memories`` up to date with its steps, and with the inputs' scale."""
+
+    def __init__(self, experience: Experience, policy: Any) -> None:
+        self.experience, self.policy, self.rule = experience, policy, recurrence_of(policy.memory_layout)
+        size = experience.ring.size
+        check_memory(
+            f"the memories of {size:,} steps", 4 * size * policy.memory_layout.size, "lower buffer_size"
+        )
+        self._read_for: Any = None
+        self.n_read = 0
+
+    def refresh(self) -> None:
+        ring, layout = self.experience.ring, self.policy.memory_layout
+        self._centre, self._scale = flat_affine(self.policy.q_net.scaler)
+        arrays = self._centre, self._scale, layout.projection.numpy(force=True)
+        basis = ring, self.experience.denoiser, [array.tobytes() for array in arrays]
+        if basis != self._read_for:
+            self._read_for, self.n_read = basis, 0
+            ring.memories = np.zeros((ring.size, layout.size), F)
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        ring, layout = self.experience.ring, self.policy.memory_layout
+        if ring is not self._read_for[0]:
+            self.refresh()
+        unread, size = ring.newest(ring.n_added - self.n_read), CHUNK_NUMBERS // len(layout.projection) + 1
+        for start in range(0, len(unread), size):
+            indices = unread[start : start + size]
+            scaled = (self.experience.observations(indices).rows - self._centre) * self._scale
+            _read(self.rule, ring, indices, layout.summaries(scaled), self.policy.layout.n_outputs)
+        self.n_read = ring.n_added

@@ -1,0 +1,121 @@
+"""memory=True: what the network is told, and that training and predict tell it the same."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from sb3_contrib.common.maskable.evaluation import evaluate_policy as evaluate_with_masks
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.monitor import Monitor
+
+from sb3_ext import make_agent
+from sb3_ext.replay.memories import Recurrence, advance, set_counts
+
+
+class Cue(gym.Env):
+    """One of two cues shows, then nothing for three steps, and then naming it pays. Action 2 is illegal."""
+
+    observation_space, action_space = spaces.Box(0, 1, (3,)), spaces.Discrete(3)
+
+    def action_masks(self):
+        return np.array([True, True, False])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue, self.steps = self.np_random.integers(2), 0
+        return np.eye(3, dtype="f")[self.cue], {}
+
+    def step(self, action):
+        self.steps += 1
+        is_over = self.steps == 5
+        return np.float32([0, 0, self.steps == 4]), float(is_over and action == self.cue), is_over, False, {}
+
+
+def test_the_recurrence_by_hand():
+    rule = Recurrence(n_actions=2, n_channels=1, n_lags=2, decays=np.array([0.6]), gain=2.0, fade_gain=0.5)
+    memory = np.zeros(19, "f")
+    advance(rule, memory, np.float32([1, 5]), np.array([0]), True)
+    advance(rule, memory, np.float32([0, -1]), np.array([1]), False)
+    set_counts(rule, memory, np.array([3.0, 0]))
+    first, second = np.array([2, 5, 2, 0]), np.array([0, -1, 0, 2])
+    expected = [[1.5, 0], second, first, 0.4 * (0.6 * first + second), first, [4 * (1 - 0.95**2)]]
+    np.testing.assert_allclose(memory, np.concatenate(expected), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Discrete(3),
+        spaces.Box(0, 1, (5, 4, 4), bool),
+        spaces.Box(0, 255, (8, 8, 3), np.uint8),
+        spaces.Dict(b=spaces.Discrete(2), a=spaces.Box(-9, 9, (40,))),
+    ],
+)
+@pytest.mark.parametrize("actions", [spaces.Discrete(3), spaces.MultiDiscrete([40, 30])])
+def test_predict_carries_the_memory_that_training_acted_on_and_replays(
+    small, noise_env, space, actions, monkeypatch
+):
+    def make_env():
+        env = noise_env(space)
+        env.action_space = actions
+        return env
+
+    model, seen = small("approx-rnd", make_vec_env(make_env, 2), memory=True, denoise=False).learn(28), []
+
+    def note(step, _):
+        actor = model.loop.actor
+        seen.append((model._last_obs, actor.actions.copy(), actor.memory.copy()))
+        return True
+
+    model.learn(20, note, reset_num_timesteps=False)
+    told, state, steps = [], None, iter(seen)
+    monkeypatch.setattr(
+        "sb3_ext.acting.predicting.choose_greedily", lambda actor: np.copyto(actor.actions, taken)
+    )
+    model.q_net.register_forward_pre_hook(lambda _, arguments: told.append(arguments[1].numpy().copy()))
+    for step, (observations, taken, memory) in enumerate(steps):  # noqa: B007
+        state = model.predict(observations, state, np.full(2, step % 7 == 0), deterministic=True)[1]
+        np.testing.assert_allclose(told[-1], memory, atol=1e-4)
+    assert not told[7].any() and told[6].any()
+
+    model.train(1, 200)
+    batch, acted_on = model.loop.main.batch, np.concatenate([memory for *_, memory in seen])
+    noted = batch.indices >= 28
+    np.testing.assert_array_equal(batch.memory[batch.rows[noted]], acted_on[batch.indices[noted] - 28])
+    noted &= model.replay_buffer.ring.continues[batch.indices]
+    np.testing.assert_array_equal(batch.memory[batch.next_rows[noted]], acted_on[batch.indices[noted] - 26])
+
+
+def test_every_agent_trains_saves_and_carries_on(name, small, tmp_path):
+    layers = {"net_arch": [8], "activation_fn": th.nn.Tanh if len(name) % 2 else th.nn.ReLU}
+    model = small(name, Cue(), memory=True, policy_kwargs=layers).learn(60)
+    model.save(tmp_path / "model")
+    model.save_replay_buffer(tmp_path / "buffer")
+    loaded = type(model).load(tmp_path / "model", Cue())
+    loaded.load_replay_buffer(tmp_path / "buffer")
+    loaded.learn(5, reset_num_timesteps=False)
+    np.testing.assert_allclose(
+        *(each.replay_buffer.ring.memories[:60] for each in (model, loaded)), atol=1e-6
+    )
+    assert loaded.replay_buffer.ring.memories[64].any() and loaded._n_updates == model._n_updates + 5
+
+
+@pytest.mark.parametrize("name", ["approx-rnd", "bsp"])
+def test_a_cue_is_remembered_and_a_caller_who_drops_the_state_is_told(name):
+    model = make_agent(name, Cue(), memory=True, seed=100).learn(1500)
+    assert evaluate_policy(model, Monitor(Cue()), 20)[0] == 1
+    with pytest.warns(UserWarning, match="the last call's is used"):
+        assert evaluate_with_masks(model, Monitor(Cue()), 20)[0] == 1
+    with pytest.warns(UserWarning, match="not given back its state, so it acts as at an episode's start"):
+        for _ in range(2):
+            model.predict(np.zeros(3, "f"))
+
+
+def test_mistakes_are_named(small):
+    model = small("dqn", Cue(), memory=True)
+    with pytest.raises(ValueError, match="what predict last returned for these 2 envs"):
+        model.predict(np.zeros((2, 3)), model.predict(np.zeros(3))[1])
+    with pytest.raises(ValueError, match="memory cannot change"):
+        model.memory = False
