@@ -11,6 +11,7 @@ import numpy as np
 from numba import extending, types
 from numba.core import cgutils
 from numba.core.typing.templates import AttributeTemplate
+from numba.np.numpy_support import as_dtype
 
 _SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
 
@@ -80,9 +81,15 @@ class _Reference:
 
     def __init__(self, name: str, kind: Any, start: int) -> None:
         self.name, self.kind, self.start = name, kind, start
+        self.dtype = as_dtype(kind.dtype) if isinstance(kind, types.Array) else None
 
     def __set__(self, struct: Struct, value: Any) -> None:
-        if (given := extending.typeof_impl(value, None)) != self.kind:
+        if isinstance(value, Struct):
+            fits = value._numba_type_ is self.kind
+        else:  # numba's own look at its type would take much of a call to predict
+            fits = value.dtype == self.dtype and value.ndim == self.kind.ndim and value.flags.carray
+        if not fits:
+            given = extending.typeof_impl(value, None)
             raise TypeError(f"{type(struct).__name__}.{self.name} must be {self.kind}, got {given}")
         vars(struct)[self.name] = value
         if isinstance(value, Struct):

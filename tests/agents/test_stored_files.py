@@ -22,17 +22,23 @@ each_format = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: fold
 
 @pytest.mark.parametrize(("folder", "name"), MODELS)
 def test_a_model_acts_as_it_did_and_trains_on(folder, name, tmp_path):
-    expected, observations = EXPECTED[folder]["models"][name], np.load(folder / f"{name}-observations.npy")
+    (path,) = folder.glob(f"{name}-observations.np?")
+    expected = EXPECTED[folder]["models"][name]
+    observations = dict(np.load(path)) if path.suffix == ".npz" else np.load(path)
     kind, env = AGENTS[expected["agent"]].load_class(), gym.make(expected["env"], **expected["args"])
     model = kind.load(folder / f"{name}.zip", env, device="cpu")
     assert model.predict(observations, deterministic=True)[0].tolist() == expected["actions"]
     if "best_values" in expected:
         scale, outputs = (
             model.reward_scale,
-            model.policy.greedy_net(th.tensor(observations)).numpy(force=True),
+            model.q_net(th.tensor(observations)).numpy(force=True),
         )
         values = outputs.max(1) * (scale.unit or 1) + scale.offset
         np.testing.assert_allclose(values, expected["best_values"], rtol=1e-4, atol=1e-4)
+    if "q_values" in expected:
+        np.testing.assert_allclose(
+            model.q_values(observations)[0], expected["q_values"], rtol=1e-4, atol=1e-4
+        )
     for method in {"novelty_values", "bonus_values"} & expected.keys():
         np.testing.assert_allclose(getattr(model, method)(observations[0]), expected[method], atol=1e-4)
     if "buffer" in expected:

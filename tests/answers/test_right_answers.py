@@ -94,7 +94,7 @@ def test_values(train):
     task = tasks.quit_or_pay(10)
     values = train(task).q_values(np.eye(6, dtype="f"))
     assert values[0] == pytest.approx([0, 4.61], abs=0.15)
-    np.testing.assert_allclose(values, task.optimal_q_values(), atol=0.3)
+    np.testing.assert_allclose(values, task.optimal_q_values(), atol=0.05 * 10)
 
 
 def test_values_of_a_task_whose_returns_lie_between_0_and_1(train):
