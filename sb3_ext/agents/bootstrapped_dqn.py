@@ -134,12 +134,7 @@ class BootstrappedDQN(BaseDQN):
         return [ENSEMBLE, TASK, AVERAGES] if self.bounded else [ENSEMBLE]
 
     def _defaults(self) -> dict[str, Any]:
-        # With memory, one observation may stand for several states, whose rewards must not be mixed.
-        own = (
-            {"average_rewards": not vars(self).get("memory")}
-            if self.bounded
-            else PUBLISHED | {"scale_with_reward": False}
-        )
+        own = {"average_rewards": True} if self.bounded else PUBLISHED | {"scale_with_reward": False}
         return DEFAULTS | (SHORT_OBSERVATIONS if self._is_short else {}) | own
 
     def _policy_defaults(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from gym_hardexplore.checks import check_arguments
-from sb3_ext.agents.config import SETTINGS, Config
+from sb3_ext.agents.config import SETTINGS, WITH_MEMORY, Config
 from sb3_ext.agents.policies import MlpPolicy
 from sb3_ext.agents.registry import merged
 from sb3_ext.agents.stock_policies import STOCK_POLICIES
@@ -33,6 +33,7 @@ def make_config(model: Any, names: list[str], defaults: dict[str, Any]) -> Confi
     by_spaces = {"gradient_steps": model.n_envs, "buffer_size": _buffer_size(model.observation_space)}
     if not is_shipped(model.policy_kwargs.get("features_extractor_class", _default_extractor(model))):
         by_spaces["input_scale"] = None
+    defaults = defaults | WITH_MEMORY if given.get("memory") is True else defaults
     config = Config(**by_spaces | defaults | implied_by(given) | given)
     vars(model).update({name: getattr(config, name) for name in names})
     return config

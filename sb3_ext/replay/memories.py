@@ -8,7 +8,7 @@ from sb3_ext.capacity import check_memory
 from sb3_ext.compiled.batch import Batch, merge_rows
 from sb3_ext.compiled.jit import Doubles, F, Indices, Matrix, Vector, kernel, part
 from sb3_ext.compiled.structs import Struct
-from sb3_ext.networks.memory import DECAYS
+from sb3_ext.networks.memory import DECAYS, GAIN
 from sb3_ext.networks.scaling import flat_affine
 from sb3_ext.parts import Part
 from sb3_ext.replay.experience import Experience
@@ -16,11 +16,6 @@ from sb3_ext.replay.ring import Ring
 
 # An episode's repeats are counted among this many of its last steps.
 TRAIL_STEPS = 4096
-# A flag counts for this much, which is about what one in a scaled observation does.
-GAIN = 2.0
-FADE_GAIN = 0.5
-# How fast a channel's age rises towards 1.
-AGEING = 0.05
 CHUNK_NUMBERS = 2**22
 
 
@@ -28,16 +23,13 @@ class Recurrence(Struct):
     """``MemoryLayout``'s sizes, for kernels."""
 
     n_actions: int
-    n_channels: int
     n_lags: int
     decays: Doubles
     gain: float
-    fade_gain: float
 
 
 def recurrence_of(layout: Any) -> Recurrence:
-    sizes = {name: getattr(layout, name) for name in ("n_actions", "n_channels", "n_lags")}
-    return Recurrence(decays=np.array(DECAYS), gain=GAIN, fade_gain=FADE_GAIN, **sizes)
+    return Recurrence(n_actions=layout.n_actions, n_lags=layout.n_lags, decays=np.array(DECAYS), gain=GAIN)
 
 
 @kernel
@@ -45,7 +37,7 @@ def advance(rule: Recurrence, memory: Vector, summary: Vector, action: Indices, 
     """Take a step into ``memory``, in place, but for its counts."""
     step = np.zeros(len(summary) + rule.n_actions, F)
     for j in range(len(summary)):
-        step[j] = summary[j] * (rule.gain if j < rule.n_channels else 1.0)
+        step[j] = summary[j]
     for output in action:
         step[len(summary) + output % rule.n_actions] = rule.gain
     width, lags = len(step), memory[rule.n_actions :]
@@ -54,15 +46,12 @@ def advance(rule: Recurrence, memory: Vector, summary: Vector, action: Indices, 
     for j in range(rule.n_lags * width - 1, -1, -1):
         lags[j] = lags[j - width] if j >= width else step[j]
     for k, decay in enumerate(rule.decays):
-        share = rule.fade_gain * (1 - decay**2) ** 0.5
+        share = (1 - decay**2) ** 0.5  # which keeps the variance of unrelated steps
         for j in range(width):
             total = decay * sums[k * width + j] + share * step[j]
             sums[k * width + j] = total if abs(total) > 1e-6 else 0  # denormals are slow
     for j in range(width if is_first else 0):
         first[j] = step[j]
-    for j in range(rule.n_channels):
-        if first[width + j] or step[j]:
-            first[width + j] += AGEING * (2 * rule.gain - first[width + j])
 
 
 @kernel

@@ -34,13 +34,12 @@ class Cue(gym.Env):
 
 
 def test_the_recurrence_by_hand():
-    rule = Recurrence(n_actions=2, n_channels=1, n_lags=2, decays=np.array([0.6]), gain=2.0, fade_gain=0.5)
-    memory = np.zeros(19, "f")
+    rule, memory = Recurrence(n_actions=2, n_lags=2, decays=np.array([0.6]), gain=2.0), np.zeros(18, "f")
     advance(rule, memory, np.float32([1, 5]), np.array([0]), True)
     advance(rule, memory, np.float32([0, -1]), np.array([1]), False)
     set_counts(rule, memory, np.array([3.0, 0]))
-    first, second = np.array([2, 5, 2, 0]), np.array([0, -1, 0, 2])
-    expected = [[1.5, 0], second, first, 0.4 * (0.6 * first + second), first, [4 * (1 - 0.95**2)]]
+    first, second = np.array([1, 5, 2, 0]), np.array([0, -1, 0, 2])
+    expected = [[1.5, 0], second, first, 0.8 * (0.6 * first + second), first]
     np.testing.assert_allclose(memory, np.concatenate(expected), atol=1e-6)
 
 
