@@ -80,6 +80,22 @@ def test_the_other_tasks_train_every_agent():
     assert len(results) == 8 and set(results["status"]) == {"finished"}
 
 
+def test_the_goals_are_new_and_both_agents_train():
+    assert main(["run", str(EXAMPLES / "goals.toml"), "--quick"]) == 0
+    assert pd.read_csv("runs/goals-quick/results.csv")["status"].tolist() == ["finished"] * 2
+    env = gym.make("other_spaces:Bits-v0")
+    assert len({env.reset(seed=seed)[0]["desired_goal"].tobytes() for seed in range(5)}) == 5
+
+
+@pytest.mark.parametrize(("target", "is_reached"), [(-1e4, True), (1, False)])
+def test_the_time_to_a_target_is_infinite_unless_it_is_reached(target, is_reached):
+    script = runpy.run_path(str(EXAMPLES / "time_against_sac.py"))
+    script["TASKS"]["Pendulum-v1"] = target, 1, 2000, {}
+    model = script["ApproxRNDDQN"]("MlpPolicy", "Pendulum-v1", learning_starts=1990)
+    assert (script["time_to_target"](model, "Pendulum-v1") < 1e9) == is_reached
+    assert model.num_timesteps == (1000 if is_reached else 2000)
+
+
 def test_the_measure_of_many_runs_trains_only_one(tmp_path):
     script = runpy.run_path(str(EXAMPLES / "measure_sweeps.py"))
     script["many_runs"].__globals__["seconds"] = lambda *line: float(main(list(map(str, line))))

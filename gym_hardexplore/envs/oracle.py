@@ -26,7 +26,7 @@ class TabularTask(gym.Env):
         self.task, self.horizon = task, task.time_limit
         self.n_states, self._n_actions, _ = task.next_states.shape
         self.observation_space = gym.spaces.Box(0.0, 1.0, (self.n_states,), np.float32)
-        dials = task.dials
+        dials = list(task.dials)
         self.action_space = gym.spaces.MultiDiscrete(dials) if dials else gym.spaces.Discrete(self._n_actions)
         self._legal = np.ones(task.rewards.shape[:2], bool) if task.legal is None else task.legal
         self._cumulative = task.probabilities.cumsum(axis=2)[..., :-1]

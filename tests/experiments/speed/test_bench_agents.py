@@ -5,7 +5,6 @@ import pytest
 import torch as th
 from stable_baselines3 import DQN
 
-from gym_hardexplore import make
 from sb3_ext.cli import main
 from sb3_ext.experiments.speed import bench_agents, bench_ensemble, bench_envs
 from sb3_ext.experiments.speed.timing import Comparison
@@ -32,7 +31,7 @@ def small(monkeypatch):
 
 @pytest.mark.parametrize("contest", bench_agents.CONTESTS, ids=lambda contest: contest.place)
 def test_both_agents_act_greedily_and_update_equally_often(small, contest):
-    data = bench_agents.sample_transitions(make(contest.env_id))
+    data = bench_agents.sample_transitions(contest.make_env())
     ours = bench_agents.build_ours(contest, data)
     theirs, updates = bench_agents.build_peer(DQN, ours, contest, data), []
     for model in (ours, theirs):
@@ -43,7 +42,7 @@ def test_both_agents_act_greedily_and_update_equally_often(small, contest):
     for name in ("batch_size", "target_update_interval", "exploration_rate"):
         assert getattr(ours, name) == getattr(theirs, name)
     own, stock = ([p.numel() for p in model.q_net.parameters()] for model in (ours, theirs))
-    assert (own == stock) == (contest.place != "Atari")
+    assert (own == stock) == (contest.place != "Atari" and contest.agent != "bsp")
 
 
 def test_a_peer_that_is_not_installed_is_named(small, monkeypatch):
