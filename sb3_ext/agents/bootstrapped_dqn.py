@@ -78,7 +78,7 @@ class BootstrappedDQN(BaseDQN):
         episodes, and drown a distant reward
     :param train_freq: 2 if an observation has at most 16 numbers. There are then 10 members, ``n_steps``
         is 16, and ``recent_fraction`` is 0
-    :param cut_trace: 0, or 0.8 on such short observations. It applies only while new pairs turn up
+    :param cut_trace: 0, or 0.8 on such short observations.
     :param double_q: it applies only once new state-action pairs have stopped turning up
     :param advantage_coef: on longer observations, half of it applies until some episode has repeated a step
     :param loop_cost: it applies only once some episode has done better than another

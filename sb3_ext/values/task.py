@@ -30,7 +30,7 @@ LEAST_DECAY = 0.005
 # The share starts at this, and halves with every 40 good episodes.
 IMITATION, IMITATION_FADE = 0.6, 0.25
 # Taken off an action's value by ``predict``, in units, for each time that it was tried in the same state.
-REPEAT_PENALTY = 0.01
+REPEAT_PENALTY = 0.05
 
 
 class TaskObjective(Struct):
@@ -133,7 +133,10 @@ class TaskValue(MainValue):
 
         backup = self.backup
         backup.double_q, backup.huber = config.double_q, config.loss == "huber"
-        backup.advantage_coef, backup.cut_trace = self.advantage_coef, config.cut_trace
+        # With nothing new left to find, precision matters more than speed. An exploring action's luck would
+        # be noise in the targets before it.
+        backup.advantage_coef = self.advantage_coef
+        backup.cut_trace = 0.0 if self.discovery.has_dried_up else config.cut_trace
         # Under a partial view, good news also travels back through exploring steps while it is rare.
         backup.imitation = IMITATION * episodes.trust**IMITATION_FADE * has_partial_view
         backup.low, backup.high = scale.bounds if config.clip_values else (-math.inf, math.inf)

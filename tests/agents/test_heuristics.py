@@ -255,7 +255,7 @@ def looping(small, env):
     """An agent that has seen enough of ``env``, and whose greedy choice is the first action, by a little."""
     model = small("approx-rnd", env, buffer_size=3000, train_freq=2500, exploration_final_eps=1.0).learn(2500)
     with th.no_grad():
-        model.policy.greedy_net.q_net[-1].bias[0] = 0.025
+        model.policy.greedy_net.q_net[-1].bias[0] = 0.125
     return model
 
 
