@@ -9,7 +9,9 @@ class BitsWithNewGoals(BitFlippingEnv):
 
     def reset(self, *, seed=None, options=None):
         gym.Env.reset(self, seed=seed)
-        self.desired_goal = self.np_random.integers(2, size=self.n_bits).astype(self.desired_goal.dtype)
+        self.desired_goal = self.np_random.integers(2, size=len(self.desired_goal)).astype(
+            self.desired_goal.dtype
+        )
         return super().reset(seed=seed)
 
 

@@ -77,6 +77,7 @@ def preset_line(agent: str, env_id: str) -> str:
 def progress_bar() -> Progress:
     """A bar on standard error, drawn only in a terminal."""
     console = Console(stderr=True)
+    console.quiet = not console.is_terminal  # or an older rich would end a disabled bar with a blank line
     return Progress(
         BarColumn(bar_width=20),
         MofNCompleteColumn(),

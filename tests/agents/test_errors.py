@@ -43,7 +43,7 @@ def test_actions_that_no_network_can_rank(name, noise_env, space, message):
         ("dqn", {"action_coef": 1}, "bonus is None"),
         ("count", {"thompson": True}, "thompson"),
         ("dqn", {"optimize_memory_usage": True}, "optimize_memory_usage"),
-        ("dqn", {"replay_buffer_class": HerReplayBuffer}, "replay_buffer_class"),
+        ("dqn", {"replay_buffer_class": HerReplayBuffer}, "HerReplayBuffer needs a Dict"),
         ("bsp", {"buffer_size": 10**12}, r"needs [\d,.]+ GB"),
     ],
 )

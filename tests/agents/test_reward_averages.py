@@ -13,7 +13,7 @@ from sb3_ext.replay.buffer import TransitionBuffer
 from sb3_ext.replay.episodes import Episodes
 from sb3_ext.replay.reward_averages import RewardAverages
 from sb3_ext.replay.samplers import Sampler
-from sb3_ext.values.task import TaskObjective, fill_task_batch
+from sb3_ext.values.task import TaskObjective, draw_task_batch
 
 
 def follow(size=100):
@@ -26,7 +26,7 @@ def follow(size=100):
 def member_rewards(episodes, n_members):
     """What each member learns from, for each stored transition."""
     batch = Batch(200, n_members, np.array([0, 2]))
-    fill_task_batch(TaskObjective(unit=1), Sampler(random=Random(0)), episodes, batch)
+    draw_task_batch(TaskObjective(unit=1), Sampler(random=Random(0)), episodes, batch)
     return batch.rewards[np.unique(batch.indices, return_index=True)[1]].astype(float)
 
 

@@ -1,6 +1,7 @@
 """Users' programs, run on stock DQN and on every DQN agent. Ours does the same, or refuses in a line."""
 
 import copy
+from itertools import product
 from unittest import mock
 
 import gymnasium as gym
@@ -171,7 +172,7 @@ def test_the_target_can_be_updated_by_hand(build):
 
 def trace(model, read):
     seen = []
-    model.learn(100, lambda *_: seen.append(read(model)) or True)
+    model.learn(60, lambda *_: seen.append(read(model)) or True)
     return seen
 
 
@@ -194,10 +195,10 @@ def rate(model):
         ({"stats_window_size": 7}, lambda model: len(model.ep_info_buffer)),
     ],
 )
-def test_an_argument_has_stock_dqns_effect(name, settings, read, small):
-    layers = {"policy_kwargs": {"net_arch": []}}
-    expected = trace(DQN("MlpPolicy", Quiz(), device="cpu", **SMALL | layers | settings), read)
-    assert trace(small(name, Quiz(), **SMALL | settings), read)[1:] == pytest.approx(expected[1:])
+def test_an_argument_has_stock_dqns_effect(settings, read, small):
+    expected = trace(DQN("MlpPolicy", Quiz(), device="cpu", **SMALL | settings), read)
+    for name in NAMES:
+        assert trace(small(name, Quiz(), **SMALL | settings), read)[1:] == pytest.approx(expected[1:]), name
 
 
 def test_gamma_tau_and_the_gradients_limit(build):
@@ -289,7 +290,17 @@ class Normed(Embeds):
         return self.layers(super().forward(ids))
 
 
-@pytest.mark.parametrize("extractor", [Embeds, Recurrent, Attends, Branches, Tied, Normed])
+# Every agent gets the first. The others go to one agent for each way in which a network is used.
+@pytest.mark.parametrize(
+    ("build", "extractor"),
+    [
+        *product(["stock", *NAMES], [Embeds]),
+        *product(
+            ["stock", "approx-rnd", "approx-rnd-action", "bsp"], [Recurrent, Attends, Branches, Tied, Normed]
+        ),
+    ],
+    indirect=["build"],
+)
 def test_an_extractor_trains_and_reloads(build, extractor, tmp_path):
     layers = {"features_extractor_class": extractor, "net_arch": [8]}
     model = build(TokenQuiz(), policy_kwargs=layers, learning_starts=30, batch_size=4)

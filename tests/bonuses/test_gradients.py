@@ -99,7 +99,7 @@ def test_an_agents_relu_network_needs_no_autograd(monkeypatch):
 
 @pytest.mark.parametrize("name", ["mlp", "small cnn", "dilated"])
 def test_ordinary_layers_never_need_torch_func(name, monkeypatch):
-    monkeypatch.delattr(gradients, "autodiff_gradients")
+    monkeypatch.setattr(gradients, "autodiff_gradients", None)
     network, inputs = build(name)
     assert GradientFeatures(network, inputs[:1]).size == sum(p.numel() for p in network.parameters())
 
