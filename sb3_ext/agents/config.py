@@ -86,8 +86,8 @@ class Config:
     :param revisit_cost: in a task that has proved to be partly observed, the share of a positive Q that a
         step loses for closing a loop in which nothing paid
     :param loop_cost: the same, for the step that opened that loop
-    :param cut_trace: how much of the next step's error a target takes in, where that action was not greedy.
-        It applies only while new state-action pairs turn up
+    :param cut_trace: how much of the next step's error a target takes in, where that action was not
+        greedy. It applies only while new state-action pairs turn up
     :param best_fraction: share of replay drawn from the state-action pairs of the 20 best episodes
     :param input_decay: weight decay, as AdamW's, of the first linear layer
     :param centre_rewards: take the warm-up's usual reward off every reward, which keeps the best policy
