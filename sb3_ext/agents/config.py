@@ -69,7 +69,8 @@ class Config:
         features extractor of your own
     :param action_levels: how many values each dimension of a ``Box`` action takes, from its low to its high
     :param memory: let the network see a summary of its episode so far. ``predict`` then needs its ``state``,
-        and ``loop_cost``, ``revisit_cost``, ``best_fraction``, ``input_decay`` and ``average_rewards`` are off
+        and ``loop_cost``, ``revisit_cost``, ``best_fraction``, ``input_decay`` and ``average_rewards``
+        are off
     :param double_q: let the online network choose the action in the target
     :param advantage_coef: share of the action gap taken off the target (Bellemare et al. 2016)
     :param loss: ``"mse"`` or ``"huber"``, which all but ignores rare large errors such as a fatal step's
