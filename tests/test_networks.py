@@ -56,9 +56,10 @@ def test_member_layers_equal_a_loop_over_members():
         th.testing.assert_close(outputs, hidden @ second.weight[k].T + second.bias[k])
 
 
-def test_stacked_modules_equal_a_loop_over_members():
+@pytest.mark.parametrize("at_once", [False, True])
+def test_stacked_modules_equal_a_loop_over_members(at_once):
     members = [nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Flatten()) for _ in range(3)]
-    stacked, inputs = StackedModule(members), th.randn(4, 1, 5, 5)
+    stacked, inputs = StackedModule(members, at_once), th.randn(4, 1, 5, 5)
     th.testing.assert_close(stacked(inputs), th.stack([member(inputs) for member in members]))
     th.testing.assert_close(stacked.stack[1].running_mean, th.stack([m[1].running_mean for m in members]))
 

@@ -3,6 +3,7 @@
 import logging
 import zlib
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast, get_type_hints
@@ -10,6 +11,7 @@ from typing import Annotated, Any, TypeVar, cast, get_type_hints
 import numba
 import numpy as np
 import scipy.linalg  # noqa: F401  Kernels call its BLAS, whose threads can only be limited once it is loaded.
+from filelock import FileLock
 from numba.core import event
 
 from sb3_ext.compiled.structs import numba_type
@@ -70,11 +72,14 @@ def _compiled(function: Function, **options: Any) -> Function:
     # The cache goes by this name, and would not notice a change in another file.
     function.__qualname__ += f"_{_checksum(function, signature):08x}"
     compiled: Any = numba.njit(**_OPTIONS, **options)(function)
+    turn: AbstractContextManager[Any] = nullcontext()
     try:
         compiled.enable_caching()
+        # Processes that start together would each compile their own form of it, and round differently.
+        turn = FileLock(Path(compiled.stats.cache_path, "compiling.lock"))
     except RuntimeError:
         _warn("No folder can hold the compiled learner; set NUMBA_CACHE_DIR to one that is writable.")
-    with event.install_listener("numba:compile", _Announcer()):
+    with turn, event.install_listener("numba:compile", _Announcer()):
         try:
             compiled.compile(signature)
         except EOFError:  # a full disk or a power cut leaves an empty file in the cache

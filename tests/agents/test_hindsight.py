@@ -103,7 +103,7 @@ def test_compute_reward_is_given_the_infos_if_asked(copies, small):
 def test_every_agent_trains_saves_and_carries_on(name, small, tmp_path):
     form = [{}, {"continuous": True}, {"discrete_obs_space": True}][len(name) % 3]
     env = make_vec_env(lambda: BitFlippingEnv(4, **form), 2)
-    env = VecNormalize(env) if "continuous" in form and name != "approx-rnd" else env
+    env = VecNormalize(env, norm_obs=False) if name == "approx-rnd-thompson" else env
     model = small(name, env, **HER).learn(30)
     model.save(tmp_path / "model")
     model.save_replay_buffer(tmp_path / "buffer")

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 SOURCE = """
+import sys
 import numpy as np
 from sb3_ext.compiled.jit import Vector, kernel, part
 
@@ -19,6 +20,9 @@ def first_doubled(values: Vector) -> float:
     return twice(values[0])
 
 print(first_doubled(np.float32([21])))
+for function in (twice, first_doubled):
+    if function.stats.cache_misses:
+        print("compiled ", file=sys.stderr)
 """
 
 
@@ -42,6 +46,7 @@ def test_processes_that_start_together_leave_a_cache_in_the_users_folder(start, 
     outputs = [process.communicate() for process in [start(tmp_path / "home") for _ in range(3)]]
     assert [printed for printed, _ in outputs] == ["42.0\n"] * 3
     assert any(said.startswith("Compiling the learner") for _, said in outputs)
+    assert sum(said.count("compiled ") for _, said in outputs) == 2  # or their code could differ
     assert start(tmp_path / "home").communicate() == ("42.0\n", "")
 
 
