@@ -13,10 +13,11 @@ from torch.utils._pytree import tree_map
 from sb3_ext.acting.actor import Actor, choose_greedily, choose_randomly, remember, repeats_of
 from sb3_ext.acting.masks import Masks
 from sb3_ext.compiled.hashing import Random
+from sb3_ext.compiled.table import as_rows
 from sb3_ext.networks.tensors import flatten_inputs, to_device
 from sb3_ext.observations import id_of
 from sb3_ext.replay.denoise import Denoiser
-from sb3_ext.replay.memories import TRAIL_STEPS, advance, recurrence_of, set_counts
+from sb3_ext.replay.memories import TRAIL_STEPS, advance, recurrence_of, set_counts, summarise
 
 State = tuple[np.ndarray, ...]
 """Empty, or the actor's ``trail``, ``lengths`` and ``memory``."""
@@ -85,9 +86,7 @@ class Predictor:
                 choose_randomly(actor, env)
         if rule:
             inputs = preprocess_obs(tensors, policy.observation_space, policy.normalize_images)
-            summaries = policy.memory_layout.summaries(
-                flatten_inputs(policy.q_net.scaler(inputs)).cpu().numpy()
-            )
+            summaries = summarise(rule, as_rows(flatten_inputs(policy.q_net.scaler(inputs)).cpu().numpy()))
             for env in envs:
                 advance(rule, actor.memory[env], summaries[env], actor.actions[env], not actor.lengths[env])
 

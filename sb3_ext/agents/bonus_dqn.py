@@ -37,6 +37,7 @@ APPROX_RND = {"k": 4, "n_replayed": 1}
 # Larger observations cost more to learn from, so they get fewer updates, and are easier to overfit to.
 MAX_SHORT_OBSERVATION = 256
 LONG_OBSERVATIONS = {"train_freq": 2, "input_decay": 0.2}
+LONG_WITH_MEMORY = {"train_freq": 4}
 LARGE_IMAGES = {"batch_size": 32, "train_freq": 4, "learning_rate": 2.5e-4}
 
 
@@ -151,7 +152,7 @@ class BonusDQN(BaseDQN):
         if has_large_images(self.observation_space):
             defaults |= LARGE_IMAGES
         elif spaces.flatdim(self.observation_space) > MAX_SHORT_OBSERVATION:
-            defaults |= LONG_OBSERVATIONS
+            defaults |= LONG_OBSERVATIONS | (LONG_WITH_MEMORY if vars(self).get("memory") else {})
         defaults |= NO_BONUS if self.bonus_type is None else ALONE if self.bonus_alone else {}
         return defaults if self.two_values else defaults | PUBLISHED
 

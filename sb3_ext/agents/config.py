@@ -69,8 +69,7 @@ class Config:
         features extractor of your own
     :param action_levels: how many values each dimension of a ``Box`` action takes, from its low to its high
     :param memory: let the network see a summary of its episode so far. ``predict`` then needs its ``state``,
-        and ``loop_cost``, ``revisit_cost``, ``best_fraction``, ``input_decay`` and ``average_rewards``
-        are off
+        ``average_rewards`` is off, and the costs of loops fade as good episodes become common
     :param double_q: let the online network choose the action in the target
     :param advantage_coef: share of the action gap taken off the target (Bellemare et al. 2016)
     :param loss: ``"mse"`` or ``"huber"``, which all but ignores rare large errors such as a fatal step's
@@ -167,15 +166,8 @@ class Config:
 SETTINGS = {each.name: each.metadata for each in fields(Config)}
 # Without Q_task's corrections, a long return would hold the results of exploring.
 PUBLISHED = {"n_steps": 1, "advantage_coef": 0.0, "denoise": False, "forced_tries": 0.0}
-# With memory a loop may gather information, and one observation stands for several states. So a transition
-# is neither charged for its loop, nor replayed or averaged as if it were another with the same observation.
-WITH_MEMORY = {
-    "loop_cost": 0.0,
-    "revisit_cost": 0.0,
-    "best_fraction": 0.0,
-    "average_rewards": False,
-    "input_decay": 0.0,
-}
+# With memory one observation stands for several states, whose rewards must not be averaged.
+WITH_MEMORY = {"average_rewards": False}
 
 
 def names_read_by(readers: Iterable[str]) -> list[str]:

@@ -22,6 +22,7 @@ from sb3_ext.compiled.structs import Struct
 from sb3_ext.compiled.table import RowTable, find_rows
 from sb3_ext.compiled.update import loss_and_gradient, q_values
 from sb3_ext.replay.episodes import Episodes, read_steps
+from sb3_ext.replay.memories import Recurrence, read_memories
 from sb3_ext.replay.samplers import Sampler
 from sb3_ext.values.learners.adam import PackedAdam
 from sb3_ext.values.novelty import NoveltyObjective, fill_novelty_batch
@@ -53,6 +54,8 @@ class Step(Struct):
     task_objective: TaskObjective
     novelty: Learning
     novelty_objective: NoveltyObjective
+    reads_memories: bool
+    recurrence: Recurrence
     has_projection: bool
     projection: Projection
     recent: RecentBonuses
@@ -122,14 +125,19 @@ def act(step: Step) -> bool:
 @kernel
 def observe(step: Step) -> bool:
     ring, n_heads = step.episodes.ring, step.actor.actions.shape[1]
+    n_read = ring.n_envs * step.reads_memories
     if not step.is_waiting:
         step.has_ended = read_steps(step.episodes)
         note_steps(step.actor, step.detours, ring)
         steps_to_show(ring, ring.n_added - ring.n_envs, ring.n_envs, step.actor.random, step.shown)
         for i in range(len(step.shown) * n_heads):
             _want(step, ring.states[step.shown[i // n_heads] :][:1])
+        _want(step, step.observations[:n_read])
     if not _has_rows(step):
         return False
+    if n_read:
+        start = len(step.shown) * n_heads
+        read_memories(step.recurrence, ring, _rows(step.table, step.bounds[start : start + n_read]))
     if step.has_projection:
         outputs = np.empty(len(step.shown) * n_heads, np.int64)
         for i in range(len(outputs)):
@@ -276,41 +284,49 @@ class FusedLoop(Loop):
         return all(isinstance(getattr(value.learner, "packed", None), PackedAdam) for value in self.values)
 
     def _linked(self, batch_size: int) -> Step:
-        experience, config = self.experience, self.experience.config
+        experience, task = self.experience, list[Any](self.values)[-1]
+        step = Step(actor=self.actor, detours=self.detours, observations=self.observations)
+        step.episodes, step.max_grad_norm = experience.episodes, experience.config.max_grad_norm
+        step.table = task.learner.rows.table(experience.reader)
+        self._link_values(step)
+        n_shown, n_envs = self._link_bonus(step), len(self.observations)
+        most = max(4 * batch_size, 2 * n_envs, n_shown * self.actor.actions.shape[1] + n_envs)
+        step.shown, step.wanted = np.zeros(n_shown, np.int64), np.zeros(most, np.int64)
+        step.bounds, step.bonus_bounds = np.zeros((2, most, 2), np.int64)
+        self._tables = [(step.table, task.learner.rows, step.bounds)]
+        if self.bonus and step.has_projection and step.bonus_table is not step.table:
+            self._tables.append((step.bonus_table, self.bonus.bonus.shortcut.rows, step.bonus_bounds))
+        if self.memories and task.learner.rows.only_scales:
+            step.reads_memories, step.recurrence = True, self.memories.rule
+        self._takes_arrays = experience.reader.codec.is_numbers and task.learner.rows.only_scales
+        self._linked_with = self._numbers()
+        return step
+
+    def _link_values(self, step: Step) -> None:
         *others, task = values = list[Any](self.values)
-        self._linked_with, self._adams = self._numbers(), []
-        step = Step(
-            actor=self.actor,
-            detours=self.detours,
-            episodes=experience.episodes,
-            observations=self.observations,
-        )
         step.task, step.novelty, step.task_objective = Learning(), Learning(), task.objective
+        if others:
+            step.novelty_objective = others[0].objective
+        self._adams = []
         for value in values if task.scale.unit else others:
             learning, learner = step.task if value is task else step.novelty, value.learner
             learning.is_on, learning.network, learning.adam = True, learner.network, learner.packed.current()
             learning.sampler, learning.batch, learning.backup = value.sampler, value.batch, value.backup
             self._adams.append(learner.packed)
+
+    def _link_bonus(self, step: Step) -> int:
+        """Returns how many transitions the compiled bonus learns from at each step."""
+        config, reader = self.experience.config, self.experience.reader
         bonus: Any = self.bonus and self.bonus.bonus
-        is_compiled = isinstance(bonus, ApproxRND) and bonus.shortcut.takes(experience.reader)
+        is_compiled = isinstance(bonus, ApproxRND) and bonus.shortcut.takes(reader)
         step.has_projection = is_compiled and not (config.reward_coef or config.thompson)
         self._called_bonus = None if step.has_projection else self.bonus
-        n_shown = len(self.observations) + bonus.n_replayed if step.has_projection else 0
-        most = max(4 * batch_size, 2 * len(self.observations), n_shown * self.actor.actions.shape[1])
-        step.shown, step.wanted = np.zeros(n_shown, np.int64), np.zeros(most, np.int64)
-        step.bounds, step.bonus_bounds = np.zeros((2, most, 2), np.int64)
-        step.table, step.max_grad_norm = task.learner.rows.table(experience.reader), config.max_grad_norm
-        self._takes_arrays = experience.reader.codec.is_numbers and task.learner.rows.only_scales
-        self._tables = [(step.table, task.learner.rows, step.bounds)]
-        if others:
-            step.novelty_objective = others[0].objective
-        if self.bonus and step.has_projection:
-            shortcut, step.projection = bonus.shortcut, bonus.shortcut.projection()
-            step.action_coef, step.bootstrap_coef = config.action_coef, config.bootstrap_coef
-            step.recent, step.bonus_table = self.bonus.recent, shortcut.rows.table(experience.reader)
-            if step.bonus_table is not step.table:
-                self._tables.append((step.bonus_table, shortcut.rows, step.bonus_bounds))
-        return step
+        if not (self.bonus and step.has_projection):
+            return 0
+        step.projection, step.bonus_table = bonus.shortcut.projection(), bonus.shortcut.rows.table(reader)
+        step.action_coef, step.bootstrap_coef = config.action_coef, config.bootstrap_coef
+        step.recent = self.bonus.recent
+        return len(self.observations) + bonus.n_replayed
 
     def _add_rows(self, step: Step) -> None:
         """A table that has to start afresh loses other rows, which the stage will then ask for too."""

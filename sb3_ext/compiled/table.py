@@ -19,6 +19,13 @@ ID, START, END = range(3)
 MAX_TABLES = 3
 
 
+def as_rows(dense: np.ndarray) -> Rows:
+    """For rows that are needed only once."""
+    rows, columns = dense.nonzero()
+    starts = rows.searchsorted(np.arange(len(dense) + 1))
+    return np.column_stack([starts[:-1], starts[1:]]), columns.astype(np.uint32), dense[rows, columns]
+
+
 class RowMaker:
     """``extractor(scaler(inputs))`` as sparse rows. Neither module may change while it is used.
 

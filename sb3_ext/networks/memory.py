@@ -7,37 +7,55 @@ import torch as th
 from gymnasium import spaces
 from torch import nn
 
+from sb3_ext.images import FEW_CHANNELS
+
 # A longer observation is summed up by this many random projections, whose root mean square is ``GAIN``.
 MAX_SUMMARY = 32
 # A flag counts for this much, so that the memory is not lost beside a scaled observation.
 GAIN = 2.0
+# About what one object adds to the scaled total of its plane.
+OBJECT_SIZE = 4.0
 MAX_ACTIONS = 64
 # As many of the last steps are kept whole as fit in this many numbers, up to a limit.
 LAG_NUMBERS, MAX_LAGS = 36, 8
 DECAYS = (0.8, 0.97)
 
 
+def plane_of_inputs(space: spaces.Space) -> np.ndarray | None:
+    """For a square grid with more channels than a picture has, each flattened input's channel."""
+    if len(shape := space.shape or ()) != 3:
+        return None
+    first, middle, last = shape
+    is_first = getattr(space, "channels_first", False) or first != middle == last
+    if not (is_first or first == middle != last):
+        return None
+    planes = np.indices(shape)[0 if is_first else 2].ravel()
+    return planes if FEW_CHANNELS <= planes.max() < MAX_SUMMARY else None
+
+
 class MemoryLayout(nn.Module):
-    """A step is summed up by its observation's ``summaries`` and its action. The memory holds, in order:
+    """A step is summed up by its observation's ``projection`` and its action. The memory holds, in order:
 
     - how often each action has been tried in the present state, as n / (1 + n);
     - the last ``n_lags`` steps;
     - a fading sum of all steps for each of ``DECAYS`` (after Eberhard et al. 2025);
     - the first step.
+
+    :ivar has_planes: whether each channel is taken to show one kind of object. A summary then says what was
+        in view and not where, so that an object is recalled alike from wherever it was seen
     """
 
     projection: th.Tensor
 
     def __init__(self, space: spaces.Space, n_outputs: int) -> None:
         super().__init__()
-        n_inputs = spaces.flatdim(space)
-        drawn = GAIN * th.randn(n_inputs, MAX_SUMMARY) / math.sqrt(n_inputs)
-        self.register_buffer("projection", th.eye(n_inputs) if n_inputs <= MAX_SUMMARY else drawn)
-        self.n_actions = min(n_outputs, MAX_ACTIONS)
+        n_inputs, planes = spaces.flatdim(space), plane_of_inputs(space)
+        self.has_planes = planes is not None and n_inputs > MAX_SUMMARY
+        projection = GAIN * th.randn(n_inputs, MAX_SUMMARY) / math.sqrt(n_inputs)
+        if self.has_planes:
+            projection = nn.functional.one_hot(th.as_tensor(planes)) / OBJECT_SIZE
+        self.register_buffer("projection", th.eye(n_inputs) if n_inputs <= MAX_SUMMARY else projection)
+        self.n_outputs, self.n_actions = n_outputs, min(n_outputs, MAX_ACTIONS)
         width = self.projection.shape[1] + self.n_actions
         self.n_lags = min(LAG_NUMBERS // width, MAX_LAGS)
         self.size = self.n_actions + (self.n_lags + len(DECAYS) + 1) * width
-
-    def summaries(self, scaled: np.ndarray) -> np.ndarray:
-        """Of flattened, scaled inputs."""
-        return scaled @ self.projection.numpy(force=True)

@@ -13,8 +13,10 @@ from sb3_ext.replay.reward_averages import RewardAverages, average_in
 from sb3_ext.replay.ring import Ring, has_terminated
 
 N_BEST = 20
-# ``trust`` halves with each of this many good episodes, of which the best so many are remembered.
-TRUST_HALF_LIFE, N_RETURNS = 10, 200
+# ``trust`` halves with each of this many good episodes. Under a partial view, where moves are sure but each
+# episode looks different, it takes far more of them to learn what they have in common.
+TRUST_HALF_LIFE, PARTIAL_VIEW_HALF_LIFE = 10, 200
+N_RETURNS = 20 * PARTIAL_VIEW_HALF_LIFE
 # An episode is interrupted after the most of: this many steps, this many times the longest episode that
 # has ended, and this share of its env's steps so far. But it never goes on for longer than the last.
 LEAST_STINT, STINT_EPISODES, STINT_SHARE, LONGEST_STINT = 200, 2, 0.05, 10_000
@@ -109,7 +111,9 @@ class Episodes(Struct):
         bisect.insort(self._top_returns, episode.total)
         del self._top_returns[:-N_RETURNS]
         n_good = len(self._top_returns) - bisect.bisect(self._top_returns, halfway)
-        self.trust = 0.5 ** (n_good / TRUST_HALF_LIFE)
+        self.trust = 0.5 ** (
+            n_good / (PARTIAL_VIEW_HALF_LIFE if self.loops.are_to_blame else TRUST_HALF_LIFE)
+        )
 
 
 @part

@@ -7,8 +7,10 @@ import numpy as np
 from sb3_ext.capacity import check_memory
 from sb3_ext.compiled.batch import Batch, merge_rows
 from sb3_ext.compiled.jit import Doubles, F, Indices, Matrix, Vector, kernel, part
+from sb3_ext.compiled.sparse import Rows, input_product
+from sb3_ext.compiled.table import as_rows
 from sb3_ext.compiled.structs import Struct
-from sb3_ext.networks.memory import DECAYS, GAIN
+from sb3_ext.networks.memory import DECAYS, GAIN, MemoryLayout
 from sb3_ext.networks.scaling import flat_affine
 from sb3_ext.parts import Part
 from sb3_ext.replay.experience import Experience
@@ -20,16 +22,33 @@ CHUNK_NUMBERS = 2**22
 
 
 class Recurrence(Struct):
-    """``MemoryLayout``'s sizes, for kernels."""
+    """A ``MemoryLayout``, for kernels."""
 
+    n_outputs: int
     n_actions: int
     n_lags: int
     decays: Doubles
     gain: float
+    projection: Matrix
+    has_planes: bool
+    n_read: int  # how many of the ring's transitions have their memory
 
 
-def recurrence_of(layout: Any) -> Recurrence:
-    return Recurrence(n_actions=layout.n_actions, n_lags=layout.n_lags, decays=np.array(DECAYS), gain=GAIN)
+def recurrence_of(layout: MemoryLayout) -> Recurrence:
+    rule = Recurrence(n_outputs=layout.n_outputs, n_actions=layout.n_actions, n_lags=layout.n_lags)
+    rule.decays, rule.gain = np.array(DECAYS), GAIN
+    rule.projection, rule.has_planes = layout.projection.numpy(force=True), layout.has_planes
+    return rule
+
+
+@kernel
+def summarise(rule: Recurrence, scaled: Rows) -> Matrix:
+    """A few numbers for each observation. A plane's total saturates, or many walls would drown one key."""
+    summaries = input_product(scaled, rule.projection, True)
+    flat = summaries.reshape(summaries.size)
+    for j in range(len(flat) if rule.has_planes else 0):
+        flat[j] = rule.gain * np.tanh(flat[j])
+    return summaries
 
 
 @kernel
@@ -77,9 +96,12 @@ def _copy(ring: Ring, index: int, memory: Vector) -> None:
 
 
 @kernel
-def _read(rule: Recurrence, ring: Ring, indices: Indices, summaries: Matrix, n_outputs: int) -> None:
-    for i, index in enumerate(indices):
-        memory, repeats, earlier = ring.memories[index], np.zeros(n_outputs), index
+def read_memories(rule: Recurrence, ring: Ring, scaled: Rows) -> None:
+    """Work out the memories of the next transitions, given a row for each one's observation."""
+    summaries = summarise(rule, scaled)
+    for i in range(len(summaries)):
+        index, rule.n_read = rule.n_read % ring.size, rule.n_read + 1
+        memory, repeats, earlier = ring.memories[index], np.zeros(rule.n_outputs), index
         _copy(ring, _before(ring, index), memory)
         advance(rule, memory, summaries[i], ring.actions[index], _before(ring, index) < 0)
         for _ in range(TRAIL_STEPS):
@@ -100,6 +122,15 @@ def recall(ring: Ring, observations: Indices, memory: Matrix) -> None:
         index = (ring.n_added - ring.n_envs + env) % ring.size
         goes_on = not ring.dones[index] and ring.next_observations[index] == observations[env]
         _copy(ring, index if goes_on else -1, memory[env])
+
+
+@kernel
+def memories_before(ring: Ring, indices: Indices) -> Matrix:
+    """What the network was told with these transitions' observations."""
+    memory = np.empty((len(indices), ring.memories.shape[1]), F)
+    for i, index in enumerate(indices):
+        _copy(ring, _before(ring, index), memory[i])
+    return memory
 
 
 @kernel
@@ -133,7 +164,6 @@ class Memories(Part):
             f"the memories of {size:,} steps", 4 * size * policy.memory_layout.size, "lower buffer_size"
         )
         self._read_for: Any = None
-        self.n_read = 0
 
     def refresh(self) -> None:
         ring, layout = self.experience.ring, self.policy.memory_layout
@@ -141,17 +171,18 @@ class Memories(Part):
         arrays = self._centre, self._scale, layout.projection.numpy(force=True)
         basis = ring, self.experience.denoiser, [array.tobytes() for array in arrays]
         if basis != self._read_for:
-            self._read_for, self.n_read = basis, 0
+            self._read_for, self.rule = basis, recurrence_of(layout)
             ring.memories = np.zeros((ring.size, layout.size), F)
         self.catch_up()
 
     def catch_up(self) -> None:
-        ring, layout = self.experience.ring, self.policy.memory_layout
+        ring = self.experience.ring
         if ring is not self._read_for[0]:
             self.refresh()
-        unread, size = ring.newest(ring.n_added - self.n_read), CHUNK_NUMBERS // len(layout.projection) + 1
-        for start in range(0, len(unread), size):
-            indices = unread[start : start + size]
+        rule = self.rule
+        while n_unread := ring.n_added - rule.n_read:
+            size = CHUNK_NUMBERS // len(rule.projection) + 1
+            rule.n_read = ring.n_added - min(n_unread, ring.size)
+            indices = np.arange(rule.n_read, min(rule.n_read + size, ring.n_added)) % ring.size
             scaled = (self.experience.observations(indices).rows - self._centre) * self._scale
-            _read(self.rule, ring, indices, layout.summaries(scaled), self.policy.layout.n_outputs)
-        self.n_read = ring.n_added
+            read_memories(rule, ring, as_rows(scaled))

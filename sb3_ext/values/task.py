@@ -27,8 +27,7 @@ from sb3_ext.values.value import MainValue
 TRACE = 0.8
 # Shrinking touches every weight, so it waits until this much is due.
 LEAST_DECAY = 0.005
-# The share starts at this, and halves with every 40 good episodes.
-IMITATION, IMITATION_FADE = 0.6, 0.25
+IMITATION = 0.6
 # Taken off an action's value by ``predict``, in units, for each time that it was tried in the same state.
 REPEAT_PENALTY = 0.05
 
@@ -128,8 +127,9 @@ class TaskValue(MainValue):
 
         objective, has_partial_view = self.objective, episodes.loops.are_to_blame
         objective.gamma, objective.base, objective.unit = config.gamma, scale.base, scale.unit
-        objective.loop_cost = config.loop_cost * has_partial_view
-        objective.revisit_cost = config.revisit_cost * has_partial_view
+        # With memory, going back may be how to find something out, so there the costs only hasten the start.
+        blame = has_partial_view * (episodes.trust if config.memory else 1.0)
+        objective.loop_cost, objective.revisit_cost = blame * config.loop_cost, blame * config.revisit_cost
 
         backup = self.backup
         backup.double_q, backup.huber = config.double_q, config.loss == "huber"
@@ -138,7 +138,7 @@ class TaskValue(MainValue):
         backup.advantage_coef = self.advantage_coef
         backup.cut_trace = 0.0 if self.discovery.has_dried_up else config.cut_trace
         # Under a partial view, good news also travels back through exploring steps while it is rare.
-        backup.imitation = IMITATION * episodes.trust**IMITATION_FADE * has_partial_view
+        backup.imitation = IMITATION * episodes.trust * has_partial_view
         backup.low, backup.high = scale.bounds if config.clip_values else (-math.inf, math.inf)
         backup.linear_range = scale.linear_range
 

@@ -12,6 +12,7 @@ from sb3_ext.observations import ObservationBatch
 from sb3_ext.parts import Part
 from sb3_ext.replay.experience import LOGGED_STEPS, Experience
 from sb3_ext.replay.hindsight import Hindsight
+from sb3_ext.replay.memories import memories_before
 from sb3_ext.replay.samplers import Sampler
 from sb3_ext.values.averaging import Averaging
 from sb3_ext.values.learners import Learner, make_learner
@@ -94,13 +95,8 @@ class MainValue(Value):
 
     def recent_returns(self) -> np.ndarray:
         """What the logged values are taken over: (steps, members, outputs)."""
-        ring = self.experience.ring
-        indices = ring.newest(LOGGED_STEPS)
-        memory = (
-            ring.memories[indices - ring.n_envs] * ring.continues[indices - ring.n_envs, None]
-            if len(ring.memories)
-            else None
-        )
+        indices = self.experience.ring.newest(LOGGED_STEPS)
+        memory = memories_before(self.experience.ring, indices) if self.policy.memory else None
         return self.as_returns(self.learner.values(self.experience.observations(indices), memory))
 
     def after_update(self, n_updates: int) -> None:

@@ -11,7 +11,9 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_ext import make_agent
-from sb3_ext.replay.memories import Recurrence, advance, set_counts
+from sb3_ext.compiled.table import as_rows
+from sb3_ext.networks.memory import MemoryLayout
+from sb3_ext.replay.memories import Recurrence, advance, recurrence_of, set_counts, summarise
 
 
 class Cue(gym.Env):
@@ -43,11 +45,22 @@ def test_the_recurrence_by_hand():
     np.testing.assert_allclose(memory, np.concatenate(expected), atol=1e-6)
 
 
+@pytest.mark.parametrize("channel_axis", [0, 2])
+def test_a_grid_of_planes_is_summed_up_by_what_was_in_view_and_not_where(channel_axis):
+    grids = np.zeros((3, 6, 3, 3), "f")
+    grids[0, 1, 0, 0] = grids[1, 1, 2, 1] = grids[2, 4] = 4
+    grids = np.moveaxis(grids, 1, 1 + channel_axis)
+    rule = recurrence_of(MemoryLayout(spaces.Box(0, 4, grids.shape[1:]), 2))
+    expected = 2 * np.tanh([[0, 1, 0, 0, 0, 0], [0, 1, 0, 0, 0, 0], [0, 0, 0, 0, 9, 0]])
+    np.testing.assert_allclose(summarise(rule, as_rows(grids.reshape(3, -1))), expected, atol=1e-6)
+
+
 @pytest.mark.parametrize(
     "space",
     [
         spaces.Discrete(3),
         spaces.Box(0, 1, (5, 4, 4), bool),
+        spaces.Box(0, 1, (5, 4, 3)),
         spaces.Box(0, 255, (8, 8, 3), np.uint8),
         spaces.Dict(b=spaces.Discrete(2), a=spaces.Box(-9, 9, (40,))),
     ],
