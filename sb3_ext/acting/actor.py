@@ -18,6 +18,10 @@ from sb3_ext.compiled.jit import (
 from sb3_ext.compiled.structs import Struct
 from sb3_ext.replay.memories import TRAIL_STEPS
 
+# N is off by up to this share. Exact counts would have the actions take turns, and one of them would get the
+# blame for whatever happens at a fixed time that the observations do not show.
+JITTER = 0.25
+
 
 class Actor(Struct):
     """Each env takes the legal action with the best score:
@@ -29,7 +33,7 @@ class Actor(Struct):
 
     heads: Indices
     random: Random
-    breaks_ties: bool  # at random, or else for the first
+    is_training: bool  # it then jitters N, and breaks ties at random and not for the first
     task_weight: float = 1.0
     repeat_penalty: float = 0.0
     # For each env's episode:
@@ -78,6 +82,8 @@ def scores_of(actor: Actor, env: int) -> Doubles:
     repeats = repeats_of(actor, env) if actor.repeat_penalty else np.zeros(actor.legal.shape[1])
     scores = np.empty(len(repeats))
     for a in range(len(scores)):
+        if actor.is_training and repeats[a]:
+            repeats[a] *= 1 + JITTER * (2 * uniform(actor.random) - 1)
         novelty = actor.novelty_values[env, a] + actor.optimism[env, a] - actor.repeat_penalty * repeats[a]
         scores[a] = (
             actor.task_weight * actor.task_values[env, actor.members[env], a] + actor.betas[env] * novelty
@@ -95,7 +101,7 @@ def choose_greedily(actor: Actor) -> None:
             for a in range(actor.heads[head], actor.heads[head + 1]):
                 if actor.legal[env, a] and (best < 0 or scores[a] > scores[best]):
                     best, n_tied = a, 1
-                elif actor.legal[env, a] and actor.breaks_ties and scores[a] == scores[best]:
+                elif actor.legal[env, a] and actor.is_training and scores[a] == scores[best]:
                     n_tied += 1
                     best = a if uniform(actor.random) * n_tied < 1 else best
             actor.actions[env, head] = best

@@ -30,7 +30,7 @@ class Loop:
         self.actor = Actor(buffer.n_envs, policy.n_members, buffer.layout.heads, experience.random)
         self.actor.memory = np.zeros((buffer.n_envs, policy.q_net.memory_size), np.float32)
         self.memories = Memories(experience, policy) if policy.memory else None
-        self.actor.breaks_ties = True
+        self.actor.is_training = True
         self.detours = Detours(self.actor)
         self.discovery, self.input_ranges = Discovery(experience, self.detours), InputRanges()
         self.observations = np.zeros(buffer.n_envs, np.int64)  # the ids that were last acted on
@@ -85,6 +85,8 @@ class Loop:
             envs = (episodes.is_done | episodes.is_interrupted & episodes.interrupts).nonzero()[0]
             for part in self.parts:
                 part.end_episodes(envs)
+            if self.memories and self.memories.fit_if_due():
+                self.refresh()
             self.begin_episodes(envs)
         elif episodes.has_news:
             self.tune()

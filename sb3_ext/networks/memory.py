@@ -19,6 +19,10 @@ MAX_ACTIONS = 64
 # As many of the last steps are kept whole as fit in this many numbers, up to a limit.
 LAG_NUMBERS, MAX_LAGS = 36, 8
 DECAYS = (0.8, 0.97)
+# An age rises towards this, by this share of the rest at each step.
+OLDEST, AGEING = 4.0, 0.15
+# A plane that is nearly always empty is not made louder than this variance allows.
+LEAST_VARIANCE = 0.02
 
 
 def plane_of_inputs(space: spaces.Space) -> np.ndarray | None:
@@ -39,23 +43,43 @@ class MemoryLayout(nn.Module):
     - how often each action has been tried in the present state, as n / (1 + n);
     - the last ``n_lags`` steps;
     - a fading sum of all steps for each of ``DECAYS`` (after Eberhard et al. 2025);
-    - the first step.
+    - the first step;
+    - for a grid of planes, how long ago each first showed more than it usually does.
 
-    :ivar has_planes: whether each channel is taken to show one kind of object. A summary then says what was
-        in view and not where, so that an object is recalled alike from wherever it was seen
+    Each of such a grid's channels is taken to show one kind of object. Its summary says what was in view and
+    not where, so that an object is recalled alike from wherever it was seen. Until ``fit``, its steps count
+    for nothing, since they tell episodes apart so well that a few successes would be learnt by heart.
     """
 
     projection: th.Tensor
+    centre: th.Tensor
+    scale: th.Tensor
 
     def __init__(self, space: spaces.Space, n_outputs: int) -> None:
         super().__init__()
         n_inputs, planes = spaces.flatdim(space), plane_of_inputs(space)
-        self.has_planes = planes is not None and n_inputs > MAX_SUMMARY
         projection = GAIN * th.randn(n_inputs, MAX_SUMMARY) / math.sqrt(n_inputs)
-        if self.has_planes:
+        self.n_planes = 0
+        if n_inputs <= MAX_SUMMARY:
+            projection = th.eye(n_inputs)
+        elif planes is not None:
             projection = nn.functional.one_hot(th.as_tensor(planes)) / OBJECT_SIZE
-        self.register_buffer("projection", th.eye(n_inputs) if n_inputs <= MAX_SUMMARY else projection)
+            self.n_planes = projection.shape[1]
+            self.register_buffer("centre", th.zeros(self.n_planes))
+            self.register_buffer("scale", th.zeros(self.n_planes))
+        self.register_buffer("projection", projection)
         self.n_outputs, self.n_actions = n_outputs, min(n_outputs, MAX_ACTIONS)
-        width = self.projection.shape[1] + self.n_actions
+        width = projection.shape[1] + self.n_actions
         self.n_lags = min(LAG_NUMBERS // width, MAX_LAGS)
-        self.size = self.n_actions + (self.n_lags + len(DECAYS) + 1) * width
+        self.size = self.n_actions + (self.n_lags + len(DECAYS) + 1) * width + self.n_planes
+
+    @property
+    def needs_fit(self) -> bool:
+        return self.n_planes > 0 and not self.scale.any()
+
+    def fit(self, scaled: th.Tensor) -> None:
+        """Standardise the square roots of the planes' totals, or many walls would drown one key."""
+        totals = scaled.to(self.projection.device) @ self.projection
+        roots = totals.sign() * totals.abs().sqrt()
+        self.centre.copy_(roots.mean(0))
+        self.scale.copy_((roots.var(0, correction=0) + LEAST_VARIANCE).rsqrt())

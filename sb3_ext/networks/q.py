@@ -111,10 +111,14 @@ class EnsembleQNetwork(QNetwork):
 
     @th.no_grad()
     def scale_inputs(self, factor: float) -> None:
-        """Multiply the first linear layer's weight by ``factor``, unless it is frozen."""
+        """Multiply the features' weights in the first linear layer by ``factor``, unless they are frozen.
+
+        Any memory's are spared, since what they are for may take long to learn.
+        """
         weight = next(self.q_net.parameters())
         if weight.requires_grad:
-            weight.mul_(factor)
+            axis = -1 if isinstance(self.q_net[0], nn.Linear | StackedLinear) else 0
+            weight.narrow(axis, 0, weight.shape[axis] - self.memory_size).mul_(factor)
 
     def trained_parameters(self) -> list[nn.Parameter]:
         """The parameters of f, without the prior's."""

@@ -1,8 +1,10 @@
 """The memory after each stored step. It is worked out from the ring, so none of it is saved."""
 
+import math
 from typing import Any
 
 import numpy as np
+import torch as th
 
 from sb3_ext.capacity import check_memory
 from sb3_ext.compiled.batch import Batch, merge_rows
@@ -10,7 +12,7 @@ from sb3_ext.compiled.jit import Doubles, F, Indices, Matrix, Vector, kernel, pa
 from sb3_ext.compiled.sparse import Rows, input_product
 from sb3_ext.compiled.table import as_rows
 from sb3_ext.compiled.structs import Struct
-from sb3_ext.networks.memory import DECAYS, GAIN, MemoryLayout
+from sb3_ext.networks.memory import AGEING, DECAYS, GAIN, OLDEST, MemoryLayout
 from sb3_ext.networks.scaling import flat_affine
 from sb3_ext.parts import Part
 from sb3_ext.replay.experience import Experience
@@ -19,6 +21,10 @@ from sb3_ext.replay.ring import Ring
 # An episode's repeats are counted among this many of its last steps.
 TRAIL_STEPS = 4096
 CHUNK_NUMBERS = 2**22
+# A plane's total is a sum of rounded numbers, so less than this is nothing.
+LEAST_TOTAL = 1e-3
+# A grid's summaries are fitted, on a sample of this size, once replay holds this many rewards.
+FIT_SAMPLE, FIT_REWARDS = 1000, 200
 
 
 class Recurrence(Struct):
@@ -30,25 +36,25 @@ class Recurrence(Struct):
     decays: Doubles
     gain: float
     projection: Matrix
-    has_planes: bool
+    centre: Vector  # of each plane, if there are planes
+    scale: Vector
+    action_gain: float
     n_read: int  # how many of the ring's transitions have their memory
 
 
 def recurrence_of(layout: MemoryLayout) -> Recurrence:
     rule = Recurrence(n_outputs=layout.n_outputs, n_actions=layout.n_actions, n_lags=layout.n_lags)
     rule.decays, rule.gain = np.array(DECAYS), GAIN
-    rule.projection, rule.has_planes = layout.projection.numpy(force=True), layout.has_planes
+    rule.projection, rule.action_gain = layout.projection.numpy(force=True), GAIN * (not layout.needs_fit)
+    if layout.n_planes:
+        rule.centre, rule.scale = layout.centre.numpy(force=True), layout.scale.numpy(force=True)
     return rule
 
 
 @kernel
 def summarise(rule: Recurrence, scaled: Rows) -> Matrix:
-    """A few numbers for each observation. A plane's total saturates, or many walls would drown one key."""
-    summaries = input_product(scaled, rule.projection, True)
-    flat = summaries.reshape(summaries.size)
-    for j in range(len(flat) if rule.has_planes else 0):
-        flat[j] = rule.gain * np.tanh(flat[j])
-    return summaries
+    """A few numbers for each observation. Training and ``predict`` round them alike."""
+    return input_product(scaled, rule.projection, True)
 
 
 @kernel
@@ -57,8 +63,10 @@ def advance(rule: Recurrence, memory: Vector, summary: Vector, action: Indices, 
     step = np.zeros(len(summary) + rule.n_actions, F)
     for j in range(len(summary)):
         step[j] = summary[j]
+    for j in range(len(rule.scale)):
+        step[j] = (math.copysign(abs(summary[j]) ** 0.5, summary[j]) - rule.centre[j]) * rule.scale[j]
     for output in action:
-        step[len(summary) + output % rule.n_actions] = rule.gain
+        step[len(summary) + output % rule.n_actions] = rule.action_gain
     width, lags = len(step), memory[rule.n_actions :]
     sums = lags[rule.n_lags * width :]
     first = sums[len(rule.decays) * width :]
@@ -71,6 +79,9 @@ def advance(rule: Recurrence, memory: Vector, summary: Vector, action: Indices, 
             sums[k * width + j] = total if abs(total) > 1e-6 else 0  # denormals are slow
     for j in range(width if is_first else 0):
         first[j] = step[j]
+    ages = first[width:]
+    for j in range(len(ages)):
+        ages[j] += AGEING * (OLDEST - ages[j]) * (ages[j] > 0 or summary[j] > LEAST_TOTAL)
 
 
 @kernel
@@ -168,7 +179,7 @@ class Memories(Part):
     def refresh(self) -> None:
         ring, layout = self.experience.ring, self.policy.memory_layout
         self._centre, self._scale = flat_affine(self.policy.q_net.scaler)
-        arrays = self._centre, self._scale, layout.projection.numpy(force=True)
+        arrays = self._centre, self._scale, *(buffer.numpy(force=True) for buffer in layout.buffers())
         basis = ring, self.experience.denoiser, [array.tobytes() for array in arrays]
         if basis != self._read_for:
             self._read_for, self.rule = basis, recurrence_of(layout)
@@ -184,5 +195,21 @@ class Memories(Part):
             size = CHUNK_NUMBERS // len(rule.projection) + 1
             rule.n_read = ring.n_added - min(n_unread, ring.size)
             indices = np.arange(rule.n_read, min(rule.n_read + size, ring.n_added)) % ring.size
-            scaled = (self.experience.observations(indices).rows - self._centre) * self._scale
-            read_memories(rule, ring, as_rows(scaled))
+            read_memories(rule, ring, as_rows(self._scaled(indices)))
+
+    def fit_if_due(self) -> bool:
+        """Returns whether it did, which calls for a ``refresh``."""
+        experience, layout = self.experience, self.policy.memory_layout
+        if not layout.needs_fit:
+            return False
+        if (
+            np.count_nonzero(experience.ring.rewards[: experience.ring.n_stored] != experience.base)
+            < FIT_REWARDS
+        ):
+            return False
+        sample = experience.random.generator.integers(experience.ring.n_stored, size=FIT_SAMPLE)
+        layout.fit(th.from_numpy(self._scaled(sample)))
+        return True
+
+    def _scaled(self, indices: np.ndarray) -> np.ndarray:
+        return (self.experience.observations(indices).rows - self._centre) * self._scale

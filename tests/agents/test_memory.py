@@ -37,6 +37,7 @@ class Cue(gym.Env):
 
 def test_the_recurrence_by_hand():
     rule, memory = Recurrence(n_actions=2, n_lags=2, decays=np.array([0.6]), gain=2.0), np.zeros(18, "f")
+    rule.action_gain = 2.0
     advance(rule, memory, np.float32([1, 5]), np.array([0]), True)
     advance(rule, memory, np.float32([0, -1]), np.array([1]), False)
     set_counts(rule, memory, np.array([3.0, 0]))
@@ -46,13 +47,42 @@ def test_the_recurrence_by_hand():
 
 
 @pytest.mark.parametrize("channel_axis", [0, 2])
-def test_a_grid_of_planes_is_summed_up_by_what_was_in_view_and_not_where(channel_axis):
-    grids = np.zeros((3, 6, 3, 3), "f")
+def test_a_grid_of_planes_is_remembered_by_what_was_in_view_and_not_where(channel_axis):
+    grids = np.zeros((4, 6, 3, 3), "f")
     grids[0, 1, 0, 0] = grids[1, 1, 2, 1] = grids[2, 4] = 4
-    grids = np.moveaxis(grids, 1, 1 + channel_axis)
-    rule = recurrence_of(MemoryLayout(spaces.Box(0, 4, grids.shape[1:]), 2))
-    expected = 2 * np.tanh([[0, 1, 0, 0, 0, 0], [0, 1, 0, 0, 0, 0], [0, 0, 0, 0, 9, 0]])
-    np.testing.assert_allclose(summarise(rule, as_rows(grids.reshape(3, -1))), expected, atol=1e-6)
+    rows = np.moveaxis(grids, 1, 1 + channel_axis).reshape(4, -1)
+    layout = MemoryLayout(spaces.Box(0, 4, np.moveaxis(grids[0], 0, channel_axis).shape), 2)
+
+    def memory_after(*steps):
+        rule, memory = recurrence_of(layout), np.zeros(layout.size, "f")
+        for number, summary in enumerate(summarise(rule, as_rows(rows[list(steps)]))):
+            advance(rule, memory, summary, np.array([0]), not number)
+        return memory
+
+    ages = [0, 4 * (1 - 0.85**3), 0, 0, 4 * 0.15, 0]
+    np.testing.assert_allclose(memory_after(0, 3, 2), [0] * (layout.size - 6) + ages, atol=1e-6)
+    layout.fit(th.from_numpy(rows))
+    np.testing.assert_array_equal(memory_after(0, 3), memory_after(1, 3))
+    first = [0, 0.5 / (0.25 + 0.02) ** 0.5, 0, 0, -0.75 / (27 / 16 + 0.02) ** 0.5, 0, 2, 0]
+    np.testing.assert_allclose(memory_after(0, 3)[-14:-6], first, atol=1e-6)
+
+
+def test_a_grid_s_steps_count_once_rewards_are_common_and_after_loading(
+    small, noise_env, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("sb3_ext.replay.memories.FIT_REWARDS", 40)
+    env = gym.wrappers.TransformReward(noise_env(spaces.Box(0, 1, (5, 4, 4))), lambda _: np.random.rand())
+    model = small("approx-rnd", env, memory=True).learn(39)
+    assert not model.replay_buffer.ring.memories[:, 3:-5].any()
+    model.learn(20, reset_num_timesteps=False).save(tmp_path / "model")
+    assert model.replay_buffer.ring.memories[:59, 3:-5].any(1).all()
+    assert not type(model).load(tmp_path / "model").policy.memory_layout.needs_fit
+
+
+def test_the_decay_of_inputs_spares_the_memory(small):
+    network = small("dqn", Cue(), memory=True).q_net
+    network.scale_inputs(0)
+    assert not network.q_net[0].weight[:3].any() and network.q_net[0].weight[3:].all()
 
 
 @pytest.mark.parametrize(
