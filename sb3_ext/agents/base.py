@@ -10,26 +10,24 @@ from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch as th
-from stable_baselines3 import DQN
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, Schedule
-from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 from threadpoolctl import ThreadpoolController
 
-from gym_hardexplore.checks import check_choice, check_number, plain_data, without_numpy
+from gym_hardexplore.checks import check_choice, check_number, without_numpy
 from sb3_ext.acting.masks import Masks
 from sb3_ext.acting.predicting import Predictor, State, inspect
 from sb3_ext.agents import building, files, validation
 from sb3_ext.agents.config import SETTINGS, names_read_by
 from sb3_ext.agents.fused import FusedLoop
+from sb3_ext.agents.live_settings import LiveSettings
 from sb3_ext.agents.loop import Loop
 from sb3_ext.agents.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
-from sb3_ext.agents.registry import merged
 from sb3_ext.agents.stock_policies import STOCK_POLICIES, adopt_stock_subclass
 from sb3_ext.agents.transitions import store_step
 from sb3_ext.compiled.hashing import Random
@@ -42,10 +40,9 @@ from sb3_ext.storage.migrations import MODEL_FORMAT, upgrade_parameters, upgrade
 
 # Updates between two looks for what a callback may have changed, such as a new layer or hook.
 LOOK_INTERVAL = 500
-EPSILONS = ("exploration_initial_eps", "exploration_final_eps", "exploration_fraction")
 
 
-class BaseDQN(DQN):
+class BaseDQN(LiveSettings):
     """What every DQN agent shares. ``Config`` describes its settings; one that is None has its default.
 
     Settings may be changed, layers frozen and the model copied, as on stock DQN. Beyond that:
@@ -71,15 +68,11 @@ class BaseDQN(DQN):
         "MultiInputPolicy": MultiInputPolicy,
     }
     FAMILY: ClassVar[str] = "BaseDQN"
-    REVISION: ClassVar[int] = 2  # raised when the same settings learn differently, to outdate finished runs
-    OTHER_ARGUMENTS: ClassVar[list[str]] = names_read_by([])  # what ``settings`` may hold
-    STRUCTURE: ClassVar[tuple[str, ...]] = ()  # the recipe's own arguments, which decide its parts
+    REVISION: ClassVar[int] = 3  # raised when the same settings learn differently, to outdate finished runs
     policy: MlpPolicy
     q_net: Any
     q_net_target: Any
-    replay_buffer: TransitionBuffer
     action_space: Any
-    loop: Loop
     masks: Masks
 
     def __init__(
@@ -153,7 +146,7 @@ class BaseDQN(DQN):
         if env is not None:
             adopt_stock_subclass(self)
         self.format_version, self.family = MODEL_FORMAT, self.FAMILY
-        self.steps_seen = 0  # unlike num_timesteps, no call to learn() resets it
+        self.steps_seen = 0
         self.first_budget = self.schedule_start = self._n_calls = 0
         self.warmed_up = self._is_learning = False
         self._picks_device, self._random = device == "auto", Random()
@@ -161,10 +154,6 @@ class BaseDQN(DQN):
             self._setup_model()
 
     # What a recipe chooses
-
-    def _readers(self) -> list[str]:
-        """The kinds of setting that this agent's parts read."""
-        raise NotImplementedError
 
     def _defaults(self) -> dict[str, Any]:
         """Those that differ from ``Config``'s. They may depend on the spaces, and on nothing else."""
@@ -181,66 +170,6 @@ class BaseDQN(DQN):
         """Give ``loop`` its parts. Returns those of them that a file keeps, by name."""
         raise NotImplementedError
 
-    # Settings
-
-    def settings(self) -> dict[str, Any]:
-        """Every constructor argument that shapes learning, resolved, in a form that JSON can hold."""
-        names = *names_read_by(self._readers()), *self.STRUCTURE
-        plain = "replay_buffer_class", "replay_buffer_kwargs", "optimize_memory_usage"
-        settings = {name: getattr(self, name) for name in (*names, *plain)}
-        frequency: Any = self.train_freq
-        settings["policy"] = self.policy_class.__name__
-        settings["train_freq"] = [frequency.frequency, frequency.unit.value]
-        settings["policy_kwargs"] = {
-            "net_arch": self.policy.net_arch,
-            **merged(self.policy_defaults, self.policy_kwargs),
-        }
-        return plain_data(settings)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in _WATCHED and "loop" in vars(self):
-            self._change(name, value)
-        else:
-            object.__setattr__(self, name, value)
-
-    def _change(self, name: str, value: Any) -> None:
-        if name in SETTINGS:
-            self._check_names([name])
-            if SETTINGS[name]["fixed"] and value != getattr(self, name):
-                raise ValueError(f"{name} cannot change once the model is built; give it to the constructor")
-            setattr(self.config, name, value)
-            value = getattr(self.config, name)
-            self._given.add(name)
-            for other in building.implied_by([name]).keys() - self._given:
-                self._change(other, building.implied_by([name])[other])
-        elif name == "replay_buffer":
-            files.check_buffer(value, self.replay_buffer)
-            self.loop.experience.buffer = value
-        vars(self)[name] = value
-        if name in EPSILONS:
-            vars(self)["exploration_schedule"] = LinearSchedule(*(getattr(self, name) for name in EPSILONS))
-        if name in (*EPSILONS, "exploration_schedule"):
-            self._restart_epsilon()
-        if self._is_learning:
-            self._refresh() if name == "replay_buffer" else self._tune()
-
-    def _check_names(self, given: Any) -> None:
-        for name in given:
-            check_choice(f"{type(self).__name__} argument", name, self.OTHER_ARGUMENTS)
-            if name not in names_read_by(self._readers()):
-                modes = ", ".join(f"{mode}={value!r}" for mode, value in self._modes().items())
-                raise ValueError(f"{name} has no effect with {modes}")
-
-    def _modes(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.STRUCTURE}
-
-    def _restart_epsilon(self) -> None:
-        """A schedule spans the budget of its first ``learn``, so carrying on never raises epsilon."""
-        self.schedule_start = self.steps_seen
-        self.first_budget = self._total_timesteps - self.num_timesteps if self._is_learning else 0
-        is_level = getattr(self.exploration_schedule, "end_fraction", None) == 0
-        self.exploration_rate = self.exploration_schedule(0.0 if is_level else 1.0)
-
     # Building, saving and loading
 
     def _setup_model(self) -> None:
@@ -255,13 +184,7 @@ class BaseDQN(DQN):
         self._create_aliases()
         if self.steps_seen and self.env is not None and self.seed is not None:
             self.env.seed((self.seed + self.steps_seen) % 2**31)  # or it would replay its first episodes
-        saved, schedule = (
-            vars(self).get("exploration_schedule"),
-            LinearSchedule(*(getattr(self, n) for n in EPSILONS)),
-        )
-        self.exploration_schedule = saved if saved and not isinstance(saved, LinearSchedule) else schedule
-        if not self.steps_seen or vars(saved) != vars(self.exploration_schedule):
-            self._restart_epsilon()
+        self._resume_epsilon()
         buffer = self.replay_buffer
         reader = Reader(buffer.codec, self.device, self._vec_normalize_env, self.policy.normalize_images)
         loop = FusedLoop(Experience(buffer, reader, self._random, config), self.policy)
@@ -399,18 +322,12 @@ class BaseDQN(DQN):
         return setup
 
     def _refresh(self) -> None:
-        """Read the structure again: the networks, the optimisers and the buffer."""
         self._next_look = self._n_updates + LOOK_INTERVAL
         self.loop.experience.reader.normaliser = self._vec_normalize_env
         if hindsight := self.loop.main.hindsight:
             hindsight.env = self.env
         self.loop.refresh()
         self._tune()
-
-    def _tune(self) -> None:
-        if self.warmed_up:
-            self.loop.experience.catch_up()
-            self.loop.tune()
 
     def _original_obs(self) -> Any:
         return self._last_obs if self._vec_normalize_env is None else self._last_original_obs
@@ -508,9 +425,6 @@ class BaseDQN(DQN):
         for part in self.loop.parts if self.warmed_up and self.replay_buffer.size() else ():
             part.log(self.logger.record)
         super().dump_logs()
-
-
-_WATCHED = frozenset([*SETTINGS, "exploration_schedule", "replay_buffer"])
 
 
 @cache

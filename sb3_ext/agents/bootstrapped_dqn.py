@@ -29,6 +29,8 @@ DEFAULTS = {
     "cut_trace": 0.0,
 }
 NET_ARCH = [32, 32]
+# LayerNorm would make f's own start as large as a prior. Without a prior, that start is all the diversity.
+FIRST_OUTPUTS = 0.1
 # Without momentum, Adam can skip the weights of inputs that are zero (see adam_step). With this eps its
 # steps shrink as the errors do; the target's max would add any jitter up into false optimism.
 ADAM_SETTINGS = {"betas": (0.0, 0.999), "eps": 5e-4}
@@ -148,7 +150,7 @@ class BootstrappedDQN(BaseDQN):
         main: MainValue
         if self.bounded:
             for network in {policy.q_net, policy.q_net_target, policy.greedy_net}:
-                network.scale_output(0.1)  # LayerNorm would make f's own start as large as a prior
+                network.scale_output(FIRST_OUTPUTS if self.config.prior_scale else 1.0)
             main = EnsembleValue(experience, policy, actor, loop.discovery, PriorScale(), favours_rare=True)
             main.has_short_steps = self._is_short
             kept: dict[str, Any] = {"reward_scale": main.scale}

@@ -30,11 +30,12 @@ def make_config(model: Any, names: list[str], defaults: dict[str, Any]) -> Confi
     """From what ``model`` was given or loaded with. It is left with all of ``names`` as attributes."""
     held = {name: vars(model).pop(name) for name in SETTINGS if name in vars(model)}
     given = {name: held[name] for name in names if name in held}
-    by_spaces = {"gradient_steps": model.n_envs, "buffer_size": _buffer_size(model.observation_space)}
+    defaults = defaults | WITH_MEMORY if given.get("memory") is True else defaults
+    size = _buffer_size(model.observation_space, defaults.get("buffer_size", Config.buffer_size))
+    by_spaces: dict[str, Any] = {"gradient_steps": model.n_envs, "buffer_size": size}
     if not is_shipped(model.policy_kwargs.get("features_extractor_class", _default_extractor(model))):
         by_spaces["input_scale"] = None
-    defaults = defaults | WITH_MEMORY if given.get("memory") is True else defaults
-    config = Config(**by_spaces | defaults | implied_by(given) | given)
+    config = Config(**defaults | by_spaces | implied_by(given) | given)
     vars(model).update({name: getattr(config, name) for name in names})
     return config
 
@@ -47,11 +48,11 @@ def _default_extractor(model: Any) -> type:
     return model.policy_class.default_extractor(model.observation_space)
 
 
-def _buffer_size(space: spaces.Space) -> int:
+def _buffer_size(space: spaces.Space, most: int) -> int:
     parts = space.values() if isinstance(space, spaces.Dict) else [space]
     if any(len(part.shape or ()) >= 3 for part in parts):
-        return min(Config.buffer_size, IMAGE_BUFFER_BYTES // ObservationCodec(space).dense_bytes)
-    return Config.buffer_size
+        return min(most, IMAGE_BUFFER_BYTES // ObservationCodec(space).dense_bytes)
+    return most
 
 
 def policy_defaults(model: Any, own: dict[str, Any]) -> dict[str, Any]:

@@ -58,7 +58,7 @@ class Config:
     An agent's class says where its defaults differ, and ``model.settings()`` gives the values in force.
     Those that are not described here mean what they do in Stable-Baselines3's DQN.
 
-    :param buffer_size: by default no more images than fit in 2 GB
+    :param buffer_size: by default 500,000 with ``memory``, and no more images than fit in 2 GB
     :param gradient_steps: by default one for each parallel env at construction, to keep the update rate
     :param n_steps: the length of a replayed sequence or, in a published algorithm, of an n-step return
     :param exploration_fraction: a share of the first ``learn``'s steps, so a later one never raises epsilon.
@@ -167,7 +167,7 @@ SETTINGS = {each.name: each.metadata for each in fields(Config)}
 # Without Q_task's corrections, a long return would hold the results of exploring.
 PUBLISHED = {"n_steps": 1, "advantage_coef": 0.0, "denoise": False, "forced_tries": 0.0}
 # With memory one observation stands for several states, whose rewards must not be averaged.
-WITH_MEMORY = {"average_rewards": False}
+WITH_MEMORY = {"average_rewards": False, "buffer_size": 500_000}
 
 
 def names_read_by(readers: Iterable[str]) -> list[str]:

@@ -10,8 +10,8 @@ from sb3_ext.capacity import check_memory
 from sb3_ext.compiled.batch import Batch, merge_rows
 from sb3_ext.compiled.jit import Doubles, F, Indices, Matrix, Vector, kernel, part
 from sb3_ext.compiled.sparse import Rows, input_product
-from sb3_ext.compiled.table import as_rows
 from sb3_ext.compiled.structs import Struct
+from sb3_ext.compiled.table import as_rows
 from sb3_ext.networks.memory import AGEING, DECAYS, GAIN, OLDEST, MemoryLayout
 from sb3_ext.networks.scaling import flat_affine
 from sb3_ext.parts import Part
