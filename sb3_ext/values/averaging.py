@@ -14,7 +14,7 @@ import torch as th
 from sb3_ext.parts import Saved
 from sb3_ext.values.learners.autograd import follow, paired
 
-# The average is over this share of the updates so far, up to a limit.
+# At first the average is over this share of the updates so far, up to a limit.
 SHARE, MAX_UPDATES = 0.05, 2500
 INTERVAL = 32
 
@@ -26,6 +26,7 @@ class Averaging(Saved):
 
     def __init__(self, policy: Any) -> None:
         self.policy, self.n_updates, self.n_due, self.is_offline = policy, 0, 0, False
+        self.share = SHARE
         self.latest: list[th.Tensor] = []
         self._pairs: list[tuple[th.Tensor, th.Tensor]] = []
 
@@ -59,7 +60,7 @@ class Averaging(Saved):
 
     def _catch_up(self) -> None:
         if self.n_due:
-            follow(self._pairs, self.n_due / max(min(SHARE * self.n_updates, MAX_UPDATES), self.n_due))
+            follow(self._pairs, self.n_due / max(min(self.share * self.n_updates, MAX_UPDATES), self.n_due))
         self.n_due = 0
 
     def _wake(self) -> None:

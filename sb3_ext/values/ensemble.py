@@ -21,6 +21,7 @@ class EnsembleValue(TaskValue):
 
     scale: PriorScale
     has_short_steps = False
+    luck = 0.0  # its own traces stop sooner, and its members are averaged
     _measured_at = 0
     _means: list[list[float]] | None = None
 

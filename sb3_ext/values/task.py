@@ -20,11 +20,14 @@ from sb3_ext.replay.memories import arrange_rows
 from sb3_ext.replay.reward_averages import sample_means
 from sb3_ext.replay.ring import Ring, has_terminated
 from sb3_ext.replay.samplers import Sampler, draw_sequences, gather
+from sb3_ext.values.averaging import SHARE
 from sb3_ext.values.reward_scale import RewardScale, centred
 from sb3_ext.values.targets import expanded, without_gaps
 from sb3_ext.values.value import MainValue
 
 TRACE = 0.8
+# The share of the updates that the weights are averaged over, where every outcome is luck.
+LUCKY_SHARE = 0.2
 # Shrinking touches every weight, so it waits until this much is due.
 LEAST_DECAY = 0.005
 IMITATION = 0.6
@@ -86,11 +89,16 @@ class TaskValue(MainValue):
         self.discovery, self.scale, self.favours_rare = discovery, scale, favours_rare
         self.objective = TaskObjective()
         self.sampler.is_unbiased = self.backup.unbiased = True
-        self.backup.trace = TRACE
 
     @property
     def advantage_coef(self) -> float:
         return self.config.advantage_coef
+
+    @property
+    def luck(self) -> float:
+        """Once nothing new turns up, the share of repeated state-action pairs that had another outcome."""
+        loops = self.experience.episodes.loops
+        return self.discovery.has_dried_up * (loops.n_repeats - loops.n_alike) / max(loops.n_repeats, 1)
 
     @property
     def repeat_penalty(self) -> float:
@@ -133,9 +141,11 @@ class TaskValue(MainValue):
 
         backup = self.backup
         backup.double_q, backup.huber = config.double_q, config.loss == "huber"
-        # With nothing new left to find, precision matters more than speed. An exploring action's luck would
-        # be noise in the targets before it.
         backup.advantage_coef = self.advantage_coef
+        # With nothing new left to find, precision matters more than speed. A step's luck would be noise in
+        # the targets before it, and in the latest weights.
+        backup.trace = TRACE * (1 - self.luck)
+        self.averaging.share = SHARE + (LUCKY_SHARE - SHARE) * self.luck
         backup.cut_trace = 0.0 if self.discovery.has_dried_up else config.cut_trace
         # Under a partial view, good news also travels back through exploring steps while it is rare.
         backup.imitation = IMITATION * episodes.trust * has_partial_view

@@ -50,8 +50,8 @@ def test_a_tabular_task(train, make_task, steps, best):
 
 @pytest.mark.parametrize(("bet", "best"), [((30, 0.1, 0), 3), ((-100, 0.03, 2), 1)], ids=["jackpot", "ruin"])
 def test_a_rare_outcome_counts_in_proportion(train, bet, best):
-    task = tasks.gamble(*bet)
-    assert value_of(train(task), task) == pytest.approx(0.99**7 * best)
+    task = tasks.gamble(*bet)  # in 3,000 steps, one sample in twenty has too few ruins to show them
+    assert value_of(train(task, 3 * STEPS), task) == pytest.approx(0.99**7 * best)
 
 
 def test_offer(train):
