@@ -125,7 +125,8 @@ def act(step: Step) -> bool:
 @kernel
 def observe(step: Step) -> bool:
     ring, n_heads = step.episodes.ring, step.actor.actions.shape[1]
-    n_read = ring.n_envs * step.reads_memories
+    # Where a user has added steps of their own, Python catches the memories up.
+    n_read = ring.n_envs * (step.reads_memories and step.recurrence.n_read + ring.n_envs == ring.n_added)
     if not step.is_waiting:
         step.has_ended = read_steps(step.episodes)
         note_steps(step.actor, step.detours, ring)

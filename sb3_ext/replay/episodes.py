@@ -111,9 +111,8 @@ class Episodes(Struct):
         bisect.insort(self._top_returns, episode.total)
         del self._top_returns[:-N_RETURNS]
         n_good = len(self._top_returns) - bisect.bisect(self._top_returns, halfway)
-        self.trust = 0.5 ** (
-            n_good / (PARTIAL_VIEW_HALF_LIFE if self.loops.are_to_blame else TRUST_HALF_LIFE)
-        )
+        half_life = PARTIAL_VIEW_HALF_LIFE if self.loops.are_to_blame else TRUST_HALF_LIFE
+        self.trust = 0.5 ** (n_good / half_life)
 
 
 @part

@@ -199,15 +199,10 @@ class Memories(Part):
 
     def fit_if_due(self) -> bool:
         """Returns whether it did, which calls for a ``refresh``."""
-        experience, layout = self.experience, self.policy.memory_layout
-        if not layout.needs_fit:
+        ring, layout, base = self.experience.ring, self.policy.memory_layout, self.experience.base
+        if not layout.needs_fit or np.count_nonzero(ring.rewards[: ring.n_stored] != base) < FIT_REWARDS:
             return False
-        if (
-            np.count_nonzero(experience.ring.rewards[: experience.ring.n_stored] != experience.base)
-            < FIT_REWARDS
-        ):
-            return False
-        sample = experience.random.generator.integers(experience.ring.n_stored, size=FIT_SAMPLE)
+        sample = self.experience.random.generator.integers(ring.n_stored, size=FIT_SAMPLE)
         layout.fit(th.from_numpy(self._scaled(sample)))
         return True
 

@@ -14,7 +14,7 @@ import torch as th
 from sb3_ext.parts import Saved
 from sb3_ext.values.learners.autograd import follow, paired
 
-# At first the average is over this share of the updates so far, up to a limit.
+# Unless its value says otherwise, the average is over this share of the updates so far, up to a limit.
 SHARE, MAX_UPDATES = 0.05, 2500
 INTERVAL = 32
 

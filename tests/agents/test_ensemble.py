@@ -253,3 +253,12 @@ def test_predict_follows_the_weights_slowly(small):
     model.learn(32, raise_the_latest_weights, reset_num_timesteps=False)
     moved = model.q_values(np.ones(10, np.float32)) - before
     assert moved == pytest.approx([model.reward_scale.unit * 32 / 2500] * 2, rel=1e-2)
+
+
+def test_members_without_priors_keep_their_own_random_start():
+    env = gym.make("DeepSea-v0")
+    own, beside_prior = (
+        BootstrappedDQN("MlpPolicy", env, prior_scale=scale, seed=0).q_net.q_net[-1].weight
+        for scale in (0, 2)
+    )
+    th.testing.assert_close(own, 10 * beside_prior)

@@ -161,3 +161,20 @@ def test_mistakes_are_named(small):
         model.predict(np.zeros((2, 3)), model.predict(np.zeros(3))[1])
     with pytest.raises(ValueError, match="memory cannot change"):
         model.memory = False
+
+
+def test_steps_that_a_callback_adds_get_their_memories_too():
+    model = make_agent("approx-rnd", Cue(), memory=True, learning_starts=20, seed=0)
+
+    def add(*_):
+        if model.num_timesteps == 62:
+            cue = np.eye(3, dtype="f")[:1]
+            model.replay_buffer.add(cue, 0 * cue, np.zeros(1, int), np.zeros(1), np.zeros(1), [{}])
+            model.gamma = 0.99
+        return True
+
+    ring = model.learn(70, add).replay_buffer.ring
+    as_trained = ring.memories[:71].copy()
+    model.loop.memories.rule.n_read = 0
+    model.loop.memories.catch_up()
+    np.testing.assert_allclose(as_trained, ring.memories[:71], atol=1e-5)

@@ -64,6 +64,13 @@ def test_cue(train):
     assert (greedy(train(tasks.Cue()), DRAWS[:, None]) == (DRAWS > 0.5)).mean() > 0.95
 
 
+def test_exploring_does_not_blame_one_action_for_a_hidden_time_limit(seed):
+    """If the two actions took turns, one of them would always be the 20th, and would seem fatal."""
+    model = make_agent("approx-rnd", task := tasks.Cue(), betas=[1e4], seed=seed).learn(1200)
+    last_actions = model.replay_buffer.actions[219:1200:20]
+    assert task.steps_in_all == 1200 and 0.2 < last_actions.mean() < 0.8
+
+
 @pytest.mark.parametrize(("cost", "right"), [(1e4, 1), (1e7, 0)])
 def test_penalty(train, cost, right, request):
     if cost > 1e4 and "bsp" in request.node.name:
