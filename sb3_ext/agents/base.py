@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch as th
+from stable_baselines3 import DQN
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
@@ -22,10 +23,9 @@ from threadpoolctl import ThreadpoolController
 from gym_hardexplore.checks import check_choice, check_number, without_numpy
 from sb3_ext.acting.masks import Masks
 from sb3_ext.acting.predicting import Predictor, State, inspect
-from sb3_ext.agents import building, files, validation
+from sb3_ext.agents import building, files, live_settings, validation
 from sb3_ext.agents.config import SETTINGS, names_read_by
 from sb3_ext.agents.fused import FusedLoop
-from sb3_ext.agents.live_settings import LiveSettings
 from sb3_ext.agents.loop import Loop
 from sb3_ext.agents.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_ext.agents.stock_policies import STOCK_POLICIES, adopt_stock_subclass
@@ -42,7 +42,7 @@ from sb3_ext.storage.migrations import MODEL_FORMAT, upgrade_parameters, upgrade
 LOOK_INTERVAL = 500
 
 
-class BaseDQN(LiveSettings):
+class BaseDQN(DQN):
     """What every DQN agent shares. ``Config`` describes its settings; one that is None has its default.
 
     Settings may be changed, layers frozen and the model copied, as on stock DQN. Beyond that:
@@ -69,10 +69,14 @@ class BaseDQN(LiveSettings):
     }
     FAMILY: ClassVar[str] = "BaseDQN"
     REVISION: ClassVar[int] = 3  # raised when the same settings learn differently, to outdate finished runs
+    OTHER_ARGUMENTS: ClassVar[list[str]] = names_read_by([])  # what ``settings`` may hold
+    STRUCTURE: ClassVar[tuple[str, ...]] = ()  # the recipe's own arguments, which decide its parts
     policy: MlpPolicy
     q_net: Any
     q_net_target: Any
+    replay_buffer: TransitionBuffer
     action_space: Any
+    loop: Loop
     masks: Masks
 
     def __init__(
@@ -116,7 +120,7 @@ class BaseDQN(LiveSettings):
         }
         if input_scale == "auto":
             del given["input_scale"]
-        self._check_names(given)
+        live_settings.check_names(self, given)
         if env is not None:
             env = maybe_make_env(env, verbose)
             check_observation_space(env.observation_space)
@@ -146,7 +150,7 @@ class BaseDQN(LiveSettings):
         if env is not None:
             adopt_stock_subclass(self)
         self.format_version, self.family = MODEL_FORMAT, self.FAMILY
-        self.steps_seen = 0
+        self.steps_seen = 0  # unlike num_timesteps, no call to learn() resets it
         self.first_budget = self.schedule_start = self._n_calls = 0
         self.warmed_up = self._is_learning = False
         self._picks_device, self._random = device == "auto", Random()
@@ -154,6 +158,14 @@ class BaseDQN(LiveSettings):
             self._setup_model()
 
     # What a recipe chooses
+
+    def _readers(self) -> list[str]:
+        """The kinds of setting that this agent's parts read."""
+        raise NotImplementedError
+
+    def _modes(self) -> dict[str, Any]:
+        """The arguments that decide those, for an error to name."""
+        return {name: getattr(self, name) for name in self.STRUCTURE}
 
     def _defaults(self) -> dict[str, Any]:
         """Those that differ from ``Config``'s. They may depend on the spaces, and on nothing else."""
@@ -170,6 +182,18 @@ class BaseDQN(LiveSettings):
         """Give ``loop`` its parts. Returns those of them that a file keeps, by name."""
         raise NotImplementedError
 
+    # Settings
+
+    def settings(self) -> dict[str, Any]:
+        """Every constructor argument that shapes learning, resolved, in a form that JSON can hold."""
+        return live_settings.resolved(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in live_settings.WATCHED and "loop" in vars(self):
+            live_settings.change(self, name, value)
+        else:
+            object.__setattr__(self, name, value)
+
     # Building, saving and loading
 
     def _setup_model(self) -> None:
@@ -184,7 +208,7 @@ class BaseDQN(LiveSettings):
         self._create_aliases()
         if self.steps_seen and self.env is not None and self.seed is not None:
             self.env.seed((self.seed + self.steps_seen) % 2**31)  # or it would replay its first episodes
-        self._resume_epsilon()
+        live_settings.resume_epsilon(self)
         buffer = self.replay_buffer
         reader = Reader(buffer.codec, self.device, self._vec_normalize_env, self.policy.normalize_images)
         loop = FusedLoop(Experience(buffer, reader, self._random, config), self.policy)
@@ -206,7 +230,7 @@ class BaseDQN(LiveSettings):
             raise ValueError(f"load() cannot change {min(fixed)}: the agent's parts depend on it")
         with files.explaining_errors(path):
             model = super().load(path, *args, **kwargs)
-        model._check_names(kwargs.keys() & SETTINGS.keys())
+        live_settings.check_names(model, kwargs.keys() & SETTINGS.keys())
         return model
 
     def load_replay_buffer(
@@ -322,12 +346,18 @@ class BaseDQN(LiveSettings):
         return setup
 
     def _refresh(self) -> None:
+        """Read the structure again: the networks, the optimisers and the buffer."""
         self._next_look = self._n_updates + LOOK_INTERVAL
         self.loop.experience.reader.normaliser = self._vec_normalize_env
         if hindsight := self.loop.main.hindsight:
             hindsight.env = self.env
         self.loop.refresh()
         self._tune()
+
+    def _tune(self) -> None:
+        if self.warmed_up:
+            self.loop.experience.catch_up()
+            self.loop.tune()
 
     def _original_obs(self) -> Any:
         return self._last_obs if self._vec_normalize_env is None else self._last_original_obs

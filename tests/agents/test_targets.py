@@ -203,6 +203,7 @@ def test_acting_adds_the_bonus_and_takes_off_repeats(line, scores):
     assert model.predict(np.float32([1]), deterministic=True)[0] == 0
     for _ in range(2):
         remember(model.loop.actor, 0)
-    assert scores(model, [[1]]).tolist() == [[10, 10.5]]
+    untried, tried = np.concatenate([scores(model, [[1]]) for _ in range(200)]).T
+    assert (untried == 10).all() and [tried.min(), tried.max()] == pytest.approx([10.375, 10.625], abs=0.02)
     model.loop.begin_episodes(np.array([0]))
     assert scores(model, [[1]]).tolist() == [[10, 11]]
