@@ -6,6 +6,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from sb3_ext.cli import main
@@ -69,3 +70,39 @@ def test_a_tutorial_runs_as_written_on_a_small_budget(page, tmp_path, monkeypatc
             assert main(shlex.split(line)) == 0
     assert any(Path("runs").iterdir())
     assert [name for name in re.findall(r"runs/[\w/]+\.\w+", text) if not Path(name).exists()] == []
+
+
+def figure(value):
+    if abs(value) >= 100:
+        return f"{value:,.0f}"
+    return f"{value:.1f}".removesuffix(".0") if abs(value) >= 10 else f"{value:.2f}"
+
+
+@pytest.mark.parametrize("name", ["outside", "outside-hard", "memory", "continuous"])
+def test_a_table_of_results_has_each_task_s_median_and_range(name):
+    lines = (ROOT / "docs/results.md").read_text("utf-8").splitlines()
+    rows = [line.strip("| ").split(" | ") for line in lines if line.startswith("| ")]
+    runs = pd.read_csv(ROOT / f"docs/data/{name}.csv").groupby(["environment", "agent"])
+    assert len(runs) > 1
+    for (task, _), returns in runs["greedy_return"]:
+        label = re.sub(r"^MiniGrid-|(-S5)?-v\d$", "", task)
+        (row,) = [row for row in rows if re.search(rf"\b{label}(Easy)?$", row[0])]
+        median, least, most = map(figure, returns.quantile([0.5, 0, 1]))
+        expected = median if least == most else f"{median} ({least} to {most})"
+        assert expected in re.split(r"; `\w+` |\|", "|".join(row[2:]))
+
+
+def test_the_oracle_s_table_counts_its_runs():
+    page = (ROOT / "docs/results.md").read_text("utf-8").replace("`", "")
+    for agent, scores in pd.read_csv(ROOT / "docs/data/oracle.csv").groupby("agent")["greedy_optimality"]:
+        assert len(scores) == 60
+        assert f"| {agent} | {(scores >= 0.95).sum()} | {scores.min():.2f} |" in page
+
+
+def test_every_data_file_and_picture_is_on_a_page():
+    text = "".join(page.read_text("utf-8") for page in PAGES)
+    files = [*(ROOT / "docs/data").iterdir(), *(ROOT / "docs/images").iterdir()]
+    drawn = {file.stem for file in files if file.suffix == ".png"}  # a picture's numbers go with it
+    assert [
+        f.name for f in files if f"/{f.name}" not in text and not (f.suffix == ".csv" and f.stem in drawn)
+    ] == []

@@ -121,3 +121,7 @@ def test_the_episodic_bonus_is_short_and_trains_under_dqn_and_ppo():
     assert earned[0] > 0.3 and (earned < 1e-3).mean() > 0.5
     assert main(["run", str(EXAMPLES / "episodic-bonus.toml"), "--quick"]) == 0
     assert pd.read_csv("runs/episodic-bonus-quick/results.csv")["status"].tolist() == ["finished"] * 5
+
+
+def test_the_file_of_every_key_is_valid():
+    assert main(["run", str(EXAMPLES / "every-key.toml"), "--dry-run"]) == 0

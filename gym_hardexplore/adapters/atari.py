@@ -1,4 +1,7 @@
-"""The Arcade Learning Environment, as Machado et al. 2018 advise: sticky actions, and true scores."""
+"""The Arcade Learning Environment, with sticky actions and true scores.
+
+Unlike in the protocol of Machado et al. 2018, episodes start with no-ops, and the action set is minimal.
+"""
 
 import inspect
 from typing import Any

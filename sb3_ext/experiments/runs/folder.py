@@ -1,4 +1,35 @@
-"""The run folder, whose files are each replaced whole or not at all."""
+"""The run folder, whose files are each replaced whole or not at all.
+
+config.json        ``format``; the ``run`` that was asked for; its ``preset``; the agent's ``settings``,
+                   defaults included, and its learner's ``revision``; digests of the user's own ``modules``;
+                   ``device``, ``n_states`` and library ``versions``
+progress.csv       SB3's log, with rows at least 100 steps apart, and one for the last step
+episodes.csv       ``episode``, the ``step`` at which it ended, ``length``, ``return``, ``unique_states``;
+                   on DeepSea, ``bad``
+evaluations.csv    with --eval-every: ``step``, ``greedy_return``, ``episodes``
+states.csv         the ``step`` at which ``unique_states`` reached each value
+regret.csv         cumulative ``regret`` at each ``step``, if the environment reports ``info["regret"]``
+model.zip          the final model
+bonus.zip          the final wrapper, if an algorithm such as SAC was given a ``bonus``
+coverage.png       curves of unique states and return
+visits.png         a heatmap of the visits, on the drawn environments
+visits.json        their ``geometry``, the ``cells`` in the order of discovery, and each one's ``visits``
+                   and ``first_seen`` step
+checkpoint-STEPS/  the model, replay buffer and records that --resume needs. Each replaces the one before
+summary.json       written last, so a folder that has it is finished:
+
+    steps, episodes, resumes  how far the run went
+    ended_by                  ``budget``, ``learnt``, ``states`` or ``return``
+    seconds                   training time, without saving and evaluation
+    unique_states             different states seen. ``unique_states_capped`` says if counting stopped
+    first_positive_step       the last step of the first episode with a return above 0, or null
+    time_to_learn             on DeepSea, in episodes; null if unsolved
+    regret                    the sum of ``info["regret"]``, where there is one
+    greedy_return             the final model's mean return over ``greedy_episodes`` fresh episodes
+    greedy_capped             how many of those were cut off because they did not end
+    greedy_success_rate       the share that ended with ``info["is_success"]``, where there is one
+    greedy_optimality         on the oracle suite, the greedy policy's exact score
+"""
 
 import csv
 import json
