@@ -1,5 +1,6 @@
 """Asking the environments which actions are legal."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.last_observations import TERMINAL_MASK
 from sb3_ext.networks.actions import ActionLayout
+from sb3_ext.observations import id_of
 from sb3_ext.parts import Saved
 from sb3_ext.replay.buffer import TransitionBuffer
 
@@ -53,6 +55,19 @@ class Masks(Saved):
             reached[env] = ring.terminations(indices[env]) or self._at_time_limit(infos[env], own, legal[env])
         buffer.mark_legal(legal, reached)
         legal[:] = present
+
+    def for_predict(self, observations: Any, keys: list[bytes], given: Any, legal: np.ndarray) -> None:
+        """Fill in ``legal``. Masks that the caller left out are those seen in training."""
+        if given is not None:
+            legal[:] = self.layout.legal(given, len(keys))
+            return
+        for row, own in enumerate(map(id_of, keys) if self.seen else ()):
+            if own in self.seen:
+                legal[row] = self.recall(own)
+            else:
+                warnings.warn(
+                    "this model was trained with action masks, so give predict action_masks", stacklevel=4
+                )
 
     def _present(self, venv: VecEnv, infos: list[dict[str, Any]]) -> np.ndarray:
         masks = venv.env_method("action_masks") if self.has_method else [info.get(INFO_KEY) for info in infos]

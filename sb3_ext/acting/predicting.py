@@ -57,10 +57,7 @@ class Predictor:
         is_carried, denoiser = bool(actor.repeat_penalty or policy.memory), self.experience.denoiser
         if is_carried:
             actor.states[:] = [id_of(key if denoiser is None else denoiser(key)) for key in keys]
-        if action_masks is not None:
-            actor.legal[:] = masks.layout.legal(action_masks, len(keys))
-        elif masks.seen:
-            _recall_masks(masks, keys, actor.legal)
+        masks.for_predict(_arrays(tensors), keys, action_masks, actor.legal)
         self._choose(actor, tensors, epsilon)
         for env in range(len(keys) if is_carried else 0):
             remember(actor, env)
@@ -122,17 +119,6 @@ class Predictor:
 
 def _fixed_axes(part: Any) -> tuple[int, ...]:
     return np.shape(part)[:1] + np.shape(part)[-1:]
-
-
-def _recall_masks(masks: Masks, keys: list[bytes], legal: np.ndarray) -> None:
-    """Stand in for the masks that a caller left out, since an action that is never legal is never learnt."""
-    for row, own in enumerate(map(id_of, keys)):
-        if own in masks.seen:
-            legal[row] = masks.recall(own)
-        else:
-            warnings.warn(
-                "this model was trained with action masks, so give predict action_masks", stacklevel=4
-            )
 
 
 def _arrays(tensors: Any) -> Any:
