@@ -58,6 +58,13 @@ def under_dqn(spec: RunSpec) -> RunSpec:
     return replace(spec, agent="dqn", agent_args=nest([("bonus", spec.agent), *spec.agent_args.items()]))
 
 
+def with_needed_memory(spec: RunSpec) -> RunSpec:
+    """The run with ``memory=True``, if its task needs that, its agent takes it and no argument says no."""
+    if spec.needs_memory and "memory" in argument_names(agent_class(spec.agent)):
+        spec = replace(spec, agent_args={"memory": True} | spec.agent_args)
+    return replace(spec, needs_memory=False)
+
+
 def agent_preset(name: str, env_id: str) -> dict[str, Any]:
     """The shipped overrides, which only our own agents have."""
     return registry.preset(name, env_id) if is_ours(name) else {}

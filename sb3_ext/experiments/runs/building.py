@@ -16,6 +16,7 @@ from sb3_ext.experiments.runs.agents import (
     build_agent,
     parallel_envs,
     under_dqn,
+    with_needed_memory,
 )
 from sb3_ext.experiments.runs.environments import count_states, env_argument_names, learning_clock
 from sb3_ext.experiments.runs.spec import RunSpec, states_needed
@@ -28,8 +29,8 @@ _version = cache(version)  # each call searches the whole path
 
 
 def resolve(spec: RunSpec) -> RunSpec:
-    """Write the preset and ``mapping_seed`` into the specification, so that it stands alone."""
-    spec = under_dqn(spec)
+    """Write the preset, memory and ``mapping_seed`` into the specification, so that it stands alone."""
+    spec = with_needed_memory(under_dqn(spec))
     agent_args, env_args = agent_arguments(spec), dict(spec.env_args)
     if "mapping_seed" in env_argument_names(spec.env_id):
         env_args.setdefault("mapping_seed", spec.seed)

@@ -73,6 +73,7 @@ class RunSpec:
     :param frame_stack: How many observations the agent sees at once.
     :param eval_every: Steps between greedy evaluations during training, each of ``curve_episodes``.
     :param sample: Whether evaluations draw the policy's actions, as PPO's authors do, and are not greedy.
+    :param needs_memory: Whether an agent that takes ``memory`` gets it. Resolving moves it to ``agent_args``.
     """
 
     agent: str
@@ -90,6 +91,7 @@ class RunSpec:
     eval_every: int | None = None
     curve_episodes: int = DEFAULT_CURVE_EPISODES
     sample: bool = False
+    needs_memory: bool = False
 
     def __post_init__(self) -> None:
         check_integer("seed", self.seed, 0, MAX_SEED)
@@ -98,6 +100,7 @@ class RunSpec:
         check_integer("frame_stack", self.frame_stack, 1, MAX_FRAME_STACK)
         check_integer("curve_episodes", self.curve_episodes, 1, MAX_EVAL_EPISODES)
         check_flag("sample", self.sample)
+        check_flag("memory", self.needs_memory)
         if self.eval_every is not None:
             check_integer("eval_every", self.eval_every, 1, MAX_STEPS)
             if not self.eval_episodes:
@@ -125,7 +128,7 @@ class RunSpec:
     def to_dict(self) -> dict[str, Any]:
         """Plain data. A run's folder is named by a hash of it, so an unused field is left out."""
         unused: dict[str, Any] = {"full_budget": None, "n_envs": None, "wrappers": [], "frame_stack": 1}
-        unused["sample"] = False
+        unused |= {"sample": False, "needs_memory": False}
         data = {name: value for name, value in asdict(self).items() if (name, value) not in unused.items()}
         if self.eval_every is None:
             del data["eval_every"], data["curve_episodes"]

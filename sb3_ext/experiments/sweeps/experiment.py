@@ -29,7 +29,7 @@ _KEYS = (
 )
 _ENVIRONMENT_KEYS = (
     *("id", "label", "args", "grid", "layout", "budget", "stop", "wrappers", "frame_stack"),
-    *("score", "quick", *_EVALUATION_KEYS),
+    *("memory", "score", "quick", *_EVALUATION_KEYS),
 )
 AGENT_KEYS = ("name", "label", "args", "grid", "tune", "seeds", "quick", "n_envs", "sample")
 
@@ -265,6 +265,7 @@ def _tasks(table: dict[str, Any], top: dict[str, Any], path: Path, earlier: int)
         fields = {"env_id": env_id, "budget": Budget(**budget), "stop": Stop(**stop)}
         fields["wrappers"] = list(map(_wrapper, get(table, "wrappers", list) if "wrappers" in table else ()))
         fields["frame_stack"] = table.get("frame_stack", 1)
+        fields["needs_memory"] = check_flag("memory", table.get("memory", False))
         fields |= {key: value for key, value in (top | table).items() if key in _EVALUATION_KEYS}
         fields["eval_every"] = steps_between(fields.get("eval_every"), fields["budget"])
         keys = get(top, "score", dict, {}) | get(table, "score", dict, {})

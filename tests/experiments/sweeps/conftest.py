@@ -38,7 +38,7 @@ class Paying(gym.Env):
 class Constant(DQN):
     """Plays its action, but the opposite from seed 100 on, so that tuning on those seeds would show."""
 
-    def __init__(self, policy, env, action=0, seed=None):
+    def __init__(self, policy, env, action=0, memory=False, seed=None):
         super().__init__(policy, env, buffer_size=10, seed=seed)
         self.action = action
 

@@ -86,6 +86,14 @@ def test_a_failed_run_never_beats_a_poor_one(run, rows):
     assert rows("scores-by-run.csv", "score") == [[-1], [-0.7]] * 2
 
 
+@pytest.mark.parametrize("tuned_on", ["low", "high"])
+def test_memory_stays_with_its_task_wherever_the_winner_was_tuned(run, rows, tuned_on):
+    text = TUNED.replace("args.best = 8", "args.best = 8, memory = true") + f"environments = ['{tuned_on}']"
+    assert run(text).status == 0
+    configs = [Path("out", folder, "config.json").read_text() for (folder,) in rows("results.csv", "folder")]
+    assert [json.loads(config)["settings"]["memory"] for config in configs] == [False, True]
+
+
 def test_a_score_that_no_run_reports_loses_no_other_table(run, rows):
     printed = run(FILE.replace("format = 1", "format = 1\nscore.metric = 'greedy_success_rate'")).out
     assert "There are no scores: cannot score low" in printed and len(rows("results.csv", "seed")) == 4

@@ -5,6 +5,7 @@ import pytest
 
 from sb3_ext.experiments.runs.building import resolve
 from sb3_ext.experiments.runs.spec import Budget, Stop, states_needed
+from sb3_ext.experiments.sweeps.cuts import quick
 from sb3_ext.experiments.sweeps.experiment import load_experiment, shipped_experiments
 from sb3_ext.experiments.sweeps.planning import run_folder
 
@@ -101,6 +102,7 @@ def test_windows_line_ends_and_a_byte_order_mark_change_nothing(load):
         ('"dqn"', '"dqn"\ntune.gamma = [0.5]', "tune needs seeds of its own"),
         ('"dqn"', '"dqn"\ntune.gamma = [0.5]\n[tuning]\nseeds = [1]', "seed 1 is also a tuning seed"),
         ('"dqn"', '"dqn"\ngird.gamma = [0.5]', "did you mean 'grid'"),
+        ('Chain-v0"', 'Chain-v0"\nmemory = 1', "environment 'RandomisedChain-v0': memory must be"),
         ('Chain-v0"', 'Chain-v0"\nlable = "a"', "did you mean 'label'"),
         ('Chain-v0"', 'Chain-v0"\ngrid.length = [5, 5]', "appears 2 times"),
     ],
@@ -161,6 +163,24 @@ def test_labels_cannot_leave_the_sweep_or_collide(load):
 def test_a_runs_folder_never_changes_between_versions(load):
     run = load(FILE).runs[0]
     assert run_folder(run, run.spec).as_posix() == "runs/randomisedchain-v0/dqn/seed-0-c39c38554c"
+
+
+@pytest.mark.parametrize("form", [lambda experiment: experiment, quick])
+def test_a_task_that_needs_memory_gives_it_to_the_agents_that_take_it(load, form):
+    others = ["sb3_ext:E3B", "sb3_ext:BootstrappedDQN", "ppo", "stable_baselines3:DQN", "rlsvi"]
+    text = FILE.replace("[[agents]]", "memory = true\n[[agents]]")
+    text += '[[agents]]\nname = "rnd"\nargs.memory = false\n'
+    text += "".join(f'[[agents]]\nname = "{name}"\n' for name in others)
+    given = {run.agent: resolve(run.spec).agent_args.get("memory") for run in form(load(text)).runs}
+    assert list(given.values()) == [True, False, True, True, None, None, None]
+
+
+@pytest.mark.parametrize(("agent", "same"), [("dqn", "args.memory = true"), ("ppo", "")])
+def test_a_task_that_needs_memory_shares_the_folder_of_the_same_run_written_out(load, agent, same):
+    text = FILE.replace("dqn", agent)
+    texts = text.replace("[[agents]]", "memory = true\n[[agents]]"), text + same
+    first, second = (run_folder(run, resolve(run.spec)) for run in (load(each).runs[0] for each in texts))
+    assert first == second
 
 
 @pytest.mark.parametrize("name", shipped_experiments())
