@@ -43,6 +43,15 @@ def agent_class(name: str) -> Any:
     return cls
 
 
+def is_stock_dqn(name: str) -> bool:
+    """Whether it is Stable-Baselines3's DQN, or a subclass of it that is not built on ours."""
+    from stable_baselines3 import DQN
+
+    from sb3_ext.agents.base import BaseDQN
+
+    return issubclass(cls := agent_class(name), DQN) and not issubclass(cls, BaseDQN)
+
+
 def under_dqn(spec: RunSpec) -> RunSpec:
     """The run itself or, if its agent names a ``Bonus``, a run of DQN with that bonus."""
     from sb3_ext.bonuses.base import Bonus

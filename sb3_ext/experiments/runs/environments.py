@@ -14,10 +14,10 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from gym_hardexplore.adapters import import_suite, make
 from gym_hardexplore.checks import argument_names, check_choice
-from sb3_ext.experiments.runs.agents import is_ours
+from sb3_ext.experiments.runs.agents import is_ours, is_stock_dqn
 from sb3_ext.experiments.runs.spec import RunSpec
 from sb3_ext.experiments.runs.user_code import import_user_module
-from sb3_ext.experiments.runs.wrapping import counting_from_zero, stacked, wrapped
+from sb3_ext.experiments.runs.wrapping import counting_from_zero, stacked, with_listed_actions, wrapped
 
 _ANY_PACKAGE = "If another package registers it, install that and write MODULE:{name}"
 _PACKAGES = {
@@ -75,6 +75,8 @@ def make_env(spec: RunSpec, **more_arguments: Any) -> gym.Env:
         env = wrapped(env, wrapper["class"], wrapper["args"], spec.env_id)
     if not is_ours(spec.agent):
         env = counting_from_zero(env)
+        if isinstance(env.action_space, gym.spaces.Box) and is_stock_dqn(spec.agent):
+            env = with_listed_actions(env)
     if isinstance(env.observation_space, gym.spaces.Tuple):  # SB3 takes no tuples
         env = gym.wrappers.FlattenObservation(env)
     return env if spec.frame_stack == 1 else stacked(env, spec.frame_stack)

@@ -1,5 +1,6 @@
 """What a run puts round its environment: the user's wrappers, then a stack of frames."""
 
+import itertools
 from typing import Any
 
 import gymnasium as gym
@@ -10,6 +11,8 @@ from gym_hardexplore.checks import check_arguments
 from sb3_ext.experiments.runs.user_code import load_class
 from sb3_ext.images import has_channels_last
 from sb3_ext.rewarder import first_action, from_zero
+
+MAX_LISTED_DIMENSIONS = 6  # 729 actions
 
 
 def wrapped(env: gym.Env, name: str, arguments: dict[str, Any], env_id: str) -> gym.Env:
@@ -37,6 +40,19 @@ def counting_from_zero(env: gym.Env) -> gym.Env:
     if not np.any(first):
         return env
     return gym.wrappers.TransformAction(env, lambda action: action + first, from_zero(env.action_space))
+
+
+def with_listed_actions(env: gym.Env) -> gym.Env:
+    """A ``Box`` of actions as a ``Discrete``: every combination of each dimension's ends and middle."""
+    box: Any = env.action_space
+    if not box.is_bounded() or box.low.size > MAX_LISTED_DIMENSIONS:
+        raise ValueError(
+            f"Stable-Baselines3's DQN needs discrete actions, or a bounded Box of at most "
+            f"{MAX_LISTED_DIMENSIONS} dimensions to take three levels of; got {box}"
+        )
+    levels = np.linspace(box.low.ravel(), box.high.ravel(), 3, axis=1)
+    actions = np.array(list(itertools.product(*levels)), box.dtype).reshape(-1, *box.shape)
+    return gym.wrappers.TransformAction(env, lambda i: actions[i].copy(), spaces.Discrete(len(actions)))
 
 
 def stacked(env: gym.Env, count: int) -> gym.Env:
