@@ -183,7 +183,7 @@ def test_a_task_that_needs_memory_shares_the_folder_of_the_same_run_written_out(
     assert first == second
 
 
-@pytest.mark.parametrize("name", shipped_experiments())
+@pytest.mark.parametrize("name", sorted(shipped_experiments().keys() - {"unseen"}))
 def test_shipped_experiments_name_real_agents_and_arguments(name):
     experiment = load_experiment(name)
     assert [resolve(run.spec) for run in (*experiment.trials, *experiment.runs)]

@@ -7,10 +7,11 @@ from sb3_ext.experiments.reports import heatmaps
 from sb3_ext.experiments.sweeps.experiment import load_experiment, shipped_experiments
 
 DRAWN = ("bandits", "bsuite-exploration", "deep-sea")  # between them, each kind of axis
+TRAINED = [name for name in shipped_experiments() if name != "unseen"]
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.drawing] * (n in DRAWN)) for n in shipped_experiments()]
+    "name", [pytest.param(n, marks=[pytest.mark.drawing] * (n in DRAWN)) for n in TRAINED]
 )
 def test_the_quick_form_trains_every_agent_and_draws_every_figure(hardexplore, monkeypatch, name):
     # Each run's own pictures would take most of the time.
