@@ -1,46 +1,45 @@
 """Small tasks that are solved exactly, to check that an agent ends with the best policy."""
 
+import copy
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from gym_hardexplore.checks import check_choice, check_integer
+from gym_hardexplore.envs import oracle_model as exact
 from gym_hardexplore.envs.base import MAX_SEED
-from gym_hardexplore.envs.finite import TabularModel
-from gym_hardexplore.envs.oracle_tasks import END, KINDS, Task, generate
-
-GAMMA = 0.99
-# After this many backups, what is left of any error is GAMMA to that power: 1e-13 of it.
-N_BACKUPS = 3000
+from gym_hardexplore.envs.oracle_model import END, Task
+from gym_hardexplore.envs.oracle_tasks import KINDS, generate
 
 
 class TabularTask(gym.Env):
     """Plays a ``Task``, and scores policies on it by their expected return at a discount of 0.99.
 
-    Observation: a float32 one-hot of the state. After a termination it is the last state's.
+    Observation: a float32 one-hot of the state, or of its look. After a termination it is the last state's.
     The time limit only restarts the task: values run on past it, as agents that bootstrap assume.
+
+    :ivar steps_taken: Its steps in all episodes, by which its rewards may change. Scores use the final ones.
     """
 
     def __init__(self, task: Task) -> None:
         self.task, self.horizon = task, task.time_limit
         self.n_states, self._n_actions, _ = task.next_states.shape
-        self.observation_space = gym.spaces.Box(0.0, 1.0, (self.n_states,), np.float32)
+        self._looks, self._legal = exact.looks_of(task), exact.legal_actions(task)
+        self.n_observations = int(self._looks.max()) + 1
+        self.observation_space = gym.spaces.Box(0.0, 1.0, (self.n_observations,), np.float32)
         dials = list(task.dials)
         self.action_space = gym.spaces.MultiDiscrete(dials) if dials else gym.spaces.Discrete(self._n_actions)
-        self._legal = np.ones(task.rewards.shape[:2], bool) if task.legal is None else task.legal
         self._cumulative = task.probabilities.cumsum(axis=2)[..., :-1]
-        expected = (task.probabilities * task.rewards).sum(axis=2)
-        self._model = TabularModel(
-            task.next_states, task.probabilities, expected, self.observation_of(0), N_BACKUPS
-        )
-        self._state = self._steps = 0
+        self._state = self._steps = self.steps_taken = 0
         self._running = False
 
     def observation_of(self, state_id: int) -> np.ndarray:
         """What the agent observes in that state, as a fresh array."""
-        observation = np.zeros(self.n_states, np.float32)
-        observation[check_integer("state_id", state_id, 0, self.n_states - 1)] = 1.0
+        observation = np.zeros(self.n_observations, np.float32)
+        observation[self._looks[check_integer("state_id", state_id, 0, self.n_states - 1)]] = 1.0
         return observation
 
     def info_of(self, state_id: int) -> dict[str, Any]:
@@ -60,11 +59,14 @@ class TabularTask(gym.Env):
         if not self._running:
             raise gym.error.ResetNeeded("no episode is running; call reset() before step()")
         outcome = self._cumulative[pair].searchsorted(self.np_random.random(), side="right")
-        reward = self.task.rewards[pair][outcome] + self.task.noise * self.np_random.standard_normal()
+        early = self.task.early_rewards if self.steps_taken < self.task.early_steps else None
+        rewards = self.task.rewards if early is None else early
+        reward = rewards[pair][outcome] + self.task.noise * self.np_random.standard_normal()
         terminated = bool(self.task.next_states[pair][outcome] == END)
         if not terminated:
             self._state = int(self.task.next_states[pair][outcome])
         self._steps += 1
+        self.steps_taken += 1
         truncated = self._steps == self.horizon and not terminated
         self._running = not (terminated or truncated)
         return (
@@ -75,30 +77,54 @@ class TabularTask(gym.Env):
             self.info_of(self._state),
         )
 
+    def skip_to_final_rewards(self) -> None:
+        """Pay from now on what a trained agent is scored on."""
+        self.steps_taken = max(self.steps_taken, self.task.early_steps)
+
     def optimal_q_values(self) -> np.ndarray:
-        """Q*, by value iteration: (states, actions). An illegal action's is minus infinity."""
-        q_values = np.zeros(self._model.rewards.shape)
-        for _ in range(N_BACKUPS):
-            q_values = np.where(self._legal, self._model.backup(GAMMA * q_values.max(axis=1)), -np.inf)
-        return q_values
+        """Q* of an agent that sees the state: (states, actions). An illegal action's is minus infinity."""
+        return exact.optimal_q_values(self.task)
 
     def policy_value(self, policy: np.ndarray) -> float:
         """The first state's value under action probabilities shaped (states, actions)."""
-        values = np.zeros(self.n_states)
-        for _ in range(N_BACKUPS):
-            values = (policy * self._model.backup(GAMMA * values)).sum(axis=1)
-        return float(values[0])
+        return float(exact.policy_values(self.task, policy)[0])
 
     def optimality(self, actions: Any) -> float:
-        """The value of taking ``actions[s]`` in each state s: 0 for uniformly random play, 1 for the best."""
-        if len(actions) != self.n_states:
+        """The value of taking ``actions[i]`` on observation i: 0 for random play, 1 for the best policy.
+
+        Where states look alike, that is the best one that takes a fixed action on each observation.
+        """
+        if len(actions) != self.n_observations:
             raise ValueError(
-                f"there must be an action for each of {self.n_states} states, got {len(actions)}"
+                f"there must be an action for each of {self.n_observations} observations, got {len(actions)}"
             )
-        actions = [self._number_of("each action", action, state) for state, action in enumerate(actions)]
-        random = self.policy_value(self._legal / self._legal.sum(axis=1, keepdims=True))
-        best = self.optimal_q_values()[0].max().item()
-        return (self.policy_value(np.eye(self._n_actions)[actions]) - random) / (best - random)
+        numbers = [self._number_of("each action", actions[look], s) for s, look in enumerate(self._looks)]
+        return self._scaled(self.policy_value(np.eye(self._n_actions)[numbers]))
+
+    def played_optimality(self, act: Callable[[np.ndarray, dict[str, Any], Any], tuple[Any, Any]]) -> float:
+        """``optimality`` for a policy that carries something from step to step, and so may score over 1.
+
+        It follows every possible episode, so the task must leave little to chance.
+
+        :param act: From an observation, its ``info`` and the carry (at first None) to an action and a carry.
+        """
+
+        def act_in(state: int, carry: Any) -> tuple[int, Any]:
+            # Episodes that part share a carry, which ``act`` may change in place.
+            action, carry = act(self.observation_of(state), self.info_of(state), copy.deepcopy(carry))
+            return self._number_of("action", action, state), carry
+
+        return self._scaled(exact.played_value(self.task, act_in))
+
+    @cached_property
+    def _best_value(self) -> float:
+        if self.task.looks is None:
+            return float(self.optimal_q_values()[0].max())
+        return exact.best_memoryless(self.task)[1]
+
+    def _scaled(self, value: float) -> float:
+        random = exact.random_value(self.task)
+        return (value - random) / (self._best_value - random)
 
     def _number_of(self, name: str, action: Any, state: int) -> int:
         if self.task.dials:
@@ -112,11 +138,12 @@ class TabularTask(gym.Env):
 
 
 class OracleMDP(TabularTask):
-    """A generated task of ten states and, in the first twelve kinds, three actions.
+    """A generated task that has, in most kinds, ten states and three actions.
 
     :param kind: ``"dense"``, ``"slippery"``, ``"sparse"``, ``"traps"``, ``"costs"``, ``"retries"``,
         ``"noisy"``, ``"lottery"``, ``"loops"``, ``"survival"``, ``"hurried"``, ``"endless"``,
-        ``"masked"``, ``"dials"`` or ``"factored"``
+        ``"masked"``, ``"dials"``, ``"factored"``, ``"striped"``, ``"aliased"``, ``"skewed"``,
+        ``"jackpot"``, ``"redrawn"``, ``"overtaken"`` or ``"hazards"``
     :param mapping_seed: draws the task.
     """
 

@@ -1,30 +1,24 @@
 """Seeded generators of small tasks, one for each way in which an agent can get an easy task wrong."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from gym_hardexplore.envs.oracle_model import (
+    END,
+    Task,
+    best_memoryless,
+    optimal_q_values,
+    policy_values,
+    random_value,
+)
+
 N_STATES, N_ACTIONS = 10, 3
-END = -1
-TIME_LIMIT = 50
 # The chances of an action's intended move and of its two others.
 SURE, SLIPPERY = (1.0, 0.0, 0.0), (0.7, 0.2, 0.1)
 
 Rng = np.random.Generator
-
-
-@dataclass(frozen=True, eq=False)
-class Task:
-    """S states and A actions, each of which has M outcomes. An episode starts in state 0."""
-
-    next_states: np.ndarray  # (S, A, M); END terminates the episode
-    probabilities: np.ndarray  # (S, A, M)
-    rewards: np.ndarray  # (S, A, M)
-    noise: float = 0.0  # the standard deviation of what is added to every reward
-    time_limit: int | None = TIME_LIMIT
-    legal: np.ndarray | None = None  # (S, A)
-    dials: tuple[int, ...] = ()  # if any, an action is a value on each, and A counts their combinations
 
 
 def _graph(rng: Rng, chances: tuple[float, ...], n_actions: int = N_ACTIONS) -> Task:
@@ -49,6 +43,16 @@ def _with_exits(task: Task, rng: Rng, prizes: list[float]) -> Task:
     for (state, action), prize in zip(rng.permutation(np.argwhere(is_free)), prizes, strict=False):
         next_states[state, action, 0], rewards[state, action, 0] = END, prize
     return replace(task, next_states=next_states, rewards=rewards)
+
+
+def _shuffled_actions(rng: Rng, count: int) -> np.ndarray:
+    """That many orders of the actions, one to a row."""
+    return rng.permuted(np.tile(np.arange(N_ACTIONS), (count, 1)), axis=1)
+
+
+def _changing(task: Task, rng: Rng, early_rewards: np.ndarray) -> Task:
+    """The task pays those for its first 1,000 to 2,000 steps."""
+    return replace(task, early_rewards=early_rewards, early_steps=int(rng.integers(1000, 2001)))
 
 
 def dense(rng: Rng) -> Task:
@@ -149,6 +153,93 @@ def factored(rng: Rng) -> Task:
     return Task(*moves, task.rewards[:, first] + extras, dials=sizes)
 
 
+def striped(rng: Rng) -> Task:
+    """A corridor whose cells are by turns plain and of this episode's colour. Its end pays best.
+
+    In each cell one action walks on, one stays and one leaves, which pays only at the start.
+    """
+    length, n_colours = rng.integers(6, 11), rng.integers(2, 5)
+    cells = 1 + np.arange(n_colours * length).reshape(n_colours, length)
+    states = np.arange(1 + cells.size)
+    looks, onwards = np.zeros_like(states), states + 1
+    looks[cells[:, ::2]], looks[cells[:, 1::2]] = 1, 2 + np.arange(n_colours)[:, None]
+    onwards[cells[:, -1]] = END
+    walk, stay, leave = range(N_ACTIONS)
+    next_states = np.full((len(states), N_ACTIONS, n_colours), END)
+    probabilities, rewards = np.zeros(next_states.shape), np.zeros(next_states.shape)
+    next_states[:, walk], next_states[:, stay], probabilities[..., 0] = onwards[:, None], states[:, None], 1
+    next_states[0, walk], probabilities[0, walk] = cells[:, 0], 1 / n_colours
+    rewards[cells[:, -1], walk], rewards[0, leave] = 1, rng.uniform(0.3, 0.6)
+    places = states[:, None], _shuffled_actions(rng, looks.max() + 1)[looks]
+    return Task(next_states[places], probabilities[places], rewards[places], looks=looks)
+
+
+def aliased(rng: Rng) -> Task:
+    """Sure moves and five exits, where ten states have six looks. The best way meets one look twice."""
+    while True:
+        looks = np.append(0, rng.permutation([1, 1, 2, 2, 3, 3, 4, 4, 5]))
+        task = replace(_with_exits(_graph(rng, SURE), rng, [1, 0.6, 0.3, 0, 0]), looks=looks)
+        actions, value = best_memoryless(task)
+        # Where states look alike, random play can beat every fixed choice, and would then be no scale.
+        if value < random_value(task) + 0.2:
+            continue
+        way = [0]
+        while (state := task.next_states[way[-1], actions[looks[way[-1]]], 0]) != END:
+            way.append(state)
+        if len(set(looks[way])) < len(way):
+            return task
+
+
+def skewed(rng: Rng) -> Task:
+    """Sure moves, whose rewards have a heavy tail of gains or of losses. The usual reward misleads."""
+    chances, sizes = np.array([0.75, 0.2, 0.04, 0.01]), np.array([0, 1.5, 4, 10])
+    task, ranks = _graph(rng, tuple(chances)), _shuffled_actions(rng, N_STATES)
+    task.next_states[:] = task.next_states[..., :1]
+    # Each state's best action leads by enough for a hundred tries to show it. The next one hides losses.
+    tails = np.where(ranks == 1, -1, 1)[..., None] * (sizes - chances @ sizes)
+    return replace(task, rewards=(ranks == 0)[..., None] + tails)
+
+
+def jackpot(rng: Rng) -> Task:
+    """Dense rewards, after a first step that pays thousands once in 50 episodes, whatever the action.
+
+    Every policy wins it as often, so the score depends on the small rewards alone.
+    """
+    task = dense(rng)
+    task.next_states[task.next_states == 0] = 1
+    task.next_states[0], task.probabilities[0] = 1, (0.98, 0.02, 0)
+    task.rewards[0] = 0, 10 ** rng.uniform(3, 4), 0
+    return replace(task, time_limit=20)
+
+
+def redrawn(rng: Rng) -> Task:
+    """Dense rewards, which are all drawn again during the run. The first best policy then does badly."""
+    while True:
+        graph = _graph(rng, SURE)
+        early, final = _paying(graph, rng, -1, 1), _paying(graph, rng, -1, 1)
+        stale = policy_values(final, np.eye(N_ACTIONS)[optimal_q_values(early).argmax(1)])[0]
+        if stale < (random_value(final) + optimal_q_values(final)[0].max()) / 2:
+            return _changing(final, rng, early.rewards)
+
+
+def overtaken(rng: Rng) -> Task:
+    """Three exits. During the run, the one that paid nothing becomes the best."""
+    task = _with_exits(_graph(rng, SURE), rng, [2, 1, 0.5])
+    return _changing(task, rng, np.where(task.rewards == 2, 0, task.rewards))
+
+
+def hazards(rng: Rng) -> Task:
+    """A corridor to a goal. Standing still is free, a careful step may lose, and a rash one often does."""
+    states, (careful, rash, stay) = np.arange(N_STATES), range(N_ACTIONS)
+    next_states = np.full((N_STATES, N_ACTIONS, 2), END)
+    risks, rewards = np.zeros((N_STATES, N_ACTIONS)), np.tile([0.0, -1.0], (N_STATES, N_ACTIONS, 1))
+    next_states[:-1, [careful, rash], 0], next_states[:, stay, 0] = states[1:, None], states
+    risks[:, careful], risks[:, rash] = rng.uniform(0.01, 0.04, N_STATES), rng.uniform(0.3, 0.5, N_STATES)
+    rewards[-1, [careful, rash], 0] = 1
+    places = states[:, None], _shuffled_actions(rng, N_STATES)
+    return Task(next_states[places], np.stack([1 - risks, risks], axis=2)[places], rewards[places])
+
+
 KINDS: dict[str, Callable[[Rng], Task]] = {
     kind.__name__: kind
     for kind in (
@@ -167,6 +258,13 @@ KINDS: dict[str, Callable[[Rng], Task]] = {
         masked,
         dials,
         factored,
+        striped,
+        aliased,
+        skewed,
+        jackpot,
+        redrawn,
+        overtaken,
+        hazards,
     )
 }
 
@@ -175,4 +273,5 @@ def generate(kind: str, seed: int) -> Task:
     """A task of this kind, with its rewards in units of anything from a hundredth to a hundred."""
     rng = np.random.default_rng([seed, *kind.encode()])
     task, unit = KINDS[kind](rng), 10 ** rng.uniform(-2, 2)
-    return replace(task, rewards=unit * task.rewards, noise=unit * task.noise)
+    early = None if task.early_rewards is None else unit * task.early_rewards
+    return replace(task, rewards=unit * task.rewards, noise=unit * task.noise, early_rewards=early)

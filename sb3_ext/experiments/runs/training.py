@@ -13,6 +13,7 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from threadpoolctl import threadpool_limits
 
+from gym_hardexplore.envs.oracle import TabularTask
 from sb3_ext.experiments.runs import checkpoints
 from sb3_ext.experiments.runs import folder as files
 from sb3_ext.experiments.runs.agents import agent_class, bonus_wrapper
@@ -135,6 +136,9 @@ def _resume(folder: Path, options: Options, budget: Budget | None) -> dict[str, 
             model = checkpoints.load_model(checkpoint, agent_class(spec.agent), envs, device)
             records.load_state_dict(checkpoints.load_records(checkpoint))
             records.resumes += 1
+            if isinstance(env.unwrapped, TabularTask):  # its rewards may have changed by now
+                for each in getattr(envs, "envs", [env]):
+                    each.unwrapped.steps_taken = model.num_timesteps // model.n_envs
             # Loading reseeds with the run's seed, which would replay its first random numbers.
             model.set_random_seed(
                 int(np.random.SeedSequence([spec.seed, model.num_timesteps]).generate_state(1)[0])

@@ -12,7 +12,10 @@ from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.callbacks import BaseCallback
 
 from gym_hardexplore.envs.chain import RandomisedChain
+from gym_hardexplore.envs.oracle import OracleMDP
+from gym_hardexplore.envs.oracle_model import best_memoryless
 from sb3_ext.experiments.reports.metrics import Metric, RunData
+from sb3_ext.experiments.runs.evaluation import evaluate
 from sb3_ext.experiments.runs.spec import Budget, RunSpec, steps_between
 from sb3_ext.experiments.runs.training import Options, train_run
 
@@ -63,6 +66,41 @@ def test_a_resumed_run_has_each_point_once_and_ends_with_the_final_evaluation(tm
     assert table.iloc[-1].tolist() == [160, summary["greedy_return"], 2]
     train_run(tmp_path, budget=Budget(steps=200))
     assert pd.read_csv(tmp_path / "evaluations.csv")["step"].tolist() == [0, 50, 100, 150, 200]
+
+
+class Impatient:
+    """Plays a table of actions, but takes the next action on any observation that its state has met."""
+
+    def __init__(self, env, actions, remembers):
+        self.action_space, self.actions, self.remembers = env.action_space, actions, remembers
+
+    def predict(self, observation, state, episode_start, deterministic):
+        met, look = set() if episode_start[0] else state, observation.argmax()
+        return (self.actions[look] + (self.remembers and look in met)) % 3, met | {look}
+
+
+@pytest.mark.parametrize("kind", ["striped", "aliased"])
+def test_where_states_look_alike_optimality_counts_what_predict_carries(kind):
+    env, spec = OracleMDP(kind), RunSpec("dqn", "OracleMDP-v0", env_args={"kind": kind})
+    best, _ = best_memoryless(env.task)
+    plain, impatient = (evaluate(Impatient(env, best, remembers), spec, 1) for remembers in (False, True))
+    assert plain["greedy_optimality"] == 1 and impatient["greedy_optimality"] < 0.9
+
+
+def test_evaluation_pays_the_final_rewards():
+    env, spec = OracleMDP("overtaken"), RunSpec("dqn", "OracleMDP-v0", env_args={"kind": "overtaken"})
+    result = evaluate(Impatient(env, env.optimal_q_values().argmax(1), False), spec, 1)
+    assert result["greedy_optimality"] == 1
+    assert result["greedy_return"] == pytest.approx(env.task.rewards.max(), abs=1e-6)
+
+
+@pytest.mark.parametrize("n_envs", [1, 2])
+def test_a_resumed_oracle_task_carries_on_counting_towards_its_change(tmp_path, n_envs):
+    spec = RunSpec("stable_baselines3:DQN", "OracleMDP-v0", budget=Budget(80), eval_episodes=0, n_envs=n_envs)
+    options = Options(callbacks=[stop := StopAt()])
+    assert train_run(tmp_path, replace(spec, agent_args={"buffer_size": 100}), options) is None
+    train_run(tmp_path, options=options)
+    assert stop.training_env.get_attr("steps_taken") == [80 // n_envs] * n_envs
 
 
 def test_the_area_and_the_curves_by_hand(tmp_path):

@@ -1,0 +1,107 @@
+"""A small task as tables, and the exact values of policies on it."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+END = -1
+TIME_LIMIT = 50
+GAMMA = 0.99
+# After this many backups, what is left of any error is GAMMA to that power: 1e-13 of it.
+N_BACKUPS = 3000
+MAX_POLICIES = 10_000
+MAX_PLAYED_STEPS = 10_000
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """S states and A actions, each of which has M outcomes. An episode starts in state 0."""
+
+    next_states: np.ndarray  # (S, A, M); END terminates the episode
+    probabilities: np.ndarray  # (S, A, M)
+    rewards: np.ndarray  # (S, A, M)
+    noise: float = 0.0  # the standard deviation of what is added to every reward
+    time_limit: int | None = TIME_LIMIT
+    legal: np.ndarray | None = None  # (S, A)
+    dials: tuple[int, ...] = ()  # if any, an action is a value on each, and A counts their combinations
+    looks: np.ndarray | None = None  # (S,): each state's observation, from 0, if some look alike
+    early_rewards: np.ndarray | None = None  # (S, A, M): paid in place of ``rewards`` at first
+    early_steps: int = 0  # for how long, counted across episodes
+
+
+def legal_actions(task: Task) -> np.ndarray:
+    """(S, A), true where the action is allowed."""
+    return np.ones(task.rewards.shape[:2], bool) if task.legal is None else task.legal
+
+
+def looks_of(task: Task) -> np.ndarray:
+    """(S,), the number of each state's observation."""
+    return np.arange(len(task.rewards)) if task.looks is None else task.looks
+
+
+def _expectations(task: Task) -> tuple[np.ndarray, np.ndarray]:
+    """P(s' | s, a) as (S, A, S), without the chance of terminating, and r(s, a) as (S, A)."""
+    arrivals = task.next_states[..., None] == np.arange(len(task.rewards))
+    return (task.probabilities[..., None] * arrivals).sum(2), (task.probabilities * task.rewards).sum(2)
+
+
+def policy_values(task: Task, policies: np.ndarray) -> np.ndarray:
+    """V = (I - GAMMA P)^-1 r, from action probabilities: (..., S, A) to (..., S)."""
+    moves, rewards = _expectations(task)
+    system = np.eye(len(moves)) - GAMMA * np.einsum("...sa,sat->...st", policies, moves)
+    return np.linalg.solve(system, (policies * rewards).sum(-1, keepdims=True))[..., 0]
+
+
+def random_value(task: Task) -> float:
+    """The first state's value under uniformly random legal actions."""
+    legal = legal_actions(task)
+    return float(policy_values(task, legal / legal.sum(axis=1, keepdims=True))[0])
+
+
+def optimal_q_values(task: Task) -> np.ndarray:
+    """Q*, by value iteration: (S, A). An illegal action's is minus infinity."""
+    (moves, rewards), legal = _expectations(task), legal_actions(task)
+    q_values = np.zeros(rewards.shape)
+    for _ in range(N_BACKUPS):
+        q_values = np.where(legal, rewards + GAMMA * moves @ q_values.max(axis=1), -np.inf)
+    return q_values
+
+
+def best_memoryless(task: Task) -> tuple[np.ndarray, float]:
+    """The best action for each observation, and the first state's value then, by trying every policy."""
+    looks, legal = looks_of(task), legal_actions(task)
+    choices = [np.flatnonzero(legal[looks == look].all(axis=0)) for look in range(looks.max() + 1)]
+    policies = np.array(list(itertools.islice(itertools.product(*choices), MAX_POLICIES + 1)))
+    if len(policies) > MAX_POLICIES:
+        raise ValueError(f"a task with looks may have at most {MAX_POLICIES:,} memoryless policies")
+    values = policy_values(task, np.eye(legal.shape[1])[policies[:, looks]])[:, 0]
+    return policies[values.argmax()], float(values.max())
+
+
+def played_value(task: Task, act: Callable[[int, Any], tuple[int, Any]]) -> float:
+    """The first state's value under a policy that carries something, by following every possible episode.
+
+    :param act: From a state and the carry, which starts as None, to an action and a new carry.
+        Past the time limit, which it has never outlasted, it acts as on an episode's first step.
+    """
+    n_states, n_actions, _ = task.rewards.shape
+    beyond = policy_values(task, np.eye(n_actions)[[act(state, None)[0] for state in range(n_states)]])
+    value = 0.0
+    branches: list[tuple[int, Any, int, float]] = [(0, None, 0, 1.0)]
+    for _ in range(MAX_PLAYED_STEPS):
+        if not branches:
+            return float(value)
+        state, carry, steps, weight = branches.pop()
+        if steps == task.time_limit:
+            value += weight * beyond[state]
+            continue
+        action, carry = act(state, carry)
+        pair = state, action
+        value += weight * task.probabilities[pair] @ task.rewards[pair]
+        for after, chance in zip(task.next_states[pair], task.probabilities[pair], strict=True):
+            if chance and after != END:
+                branches.append((int(after), carry, steps + 1, weight * chance * GAMMA))
+    raise ValueError(f"this task's possible episodes have more than {MAX_PLAYED_STEPS:,} steps in all")
