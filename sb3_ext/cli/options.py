@@ -24,6 +24,17 @@ def add_env_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--layout", type=Path, metavar="FILE", help="a text drawing of your own maze")
 
 
+def add_eval_env_option(parser: argparse.ArgumentParser) -> None:
+    """Add ``--eval-env-arg``."""
+    parser.add_argument(
+        "--eval-env-arg",
+        action="append",
+        default=[],
+        metavar="K=V",
+        help="also evaluate on held-out levels, where this environment argument differs; may be repeated",
+    )
+
+
 def env_arguments(args: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments for ``gym.make``. A layout is held as text, so a run outlives its file."""
     arguments = parse_pairs("--env-arg", args.env_arg)

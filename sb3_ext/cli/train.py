@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gym_hardexplore.checks import check_positive
-from sb3_ext.cli.options import add_env_options, env_arguments, parse_pairs
+from sb3_ext.cli.options import add_env_options, add_eval_env_option, env_arguments, parse_pairs
 from sb3_ext.cli.printing import preset_line, print_evaluating, print_values, progress_bar
 from sb3_ext.experiments.runs.spec import (
     DEFAULT_CHECKPOINT_SECONDS,
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _FIXED = (
     *("agent", "env", "seed", "env_arg", "layout", "agent_arg", "out"),
     *("stop_when_learnt", "stop_at_states", "eval_episodes", "n_envs", "wrapper", "frame_stack"),
-    *("eval_every", "curve_episodes"),
+    *("eval_every", "curve_episodes", "eval_env_arg"),
 )
 
 
@@ -72,6 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"final greedy episodes, or 0 for none (default {DEFAULT_EVAL_EPISODES})",
     )
+    add_eval_env_option(parser)
     add("--eval-every", metavar="N", help="also evaluate during training: every 5000 steps, or 10%%")
     add(
         "--curve-episodes",
@@ -170,6 +171,7 @@ def _specification(args: argparse.Namespace, budget: Budget | None) -> RunSpec:
         frame_stack=1 if args.frame_stack is None else args.frame_stack,
         eval_every=steps_between(args.eval_every, budget),
         curve_episodes=DEFAULT_CURVE_EPISODES if args.curve_episodes is None else args.curve_episodes,
+        eval_env_args=parse_pairs("--eval-env-arg", args.eval_env_arg),
     )
 
 

@@ -166,6 +166,8 @@ def _greedy_area(run: RunData, _: str) -> float:
     return float(area / end)
 
 
+# Each figure of the training levels, and its twin on the held-out ones.
+HELD_OUT = {f"greedy_{name}": f"held_out_{name}" for name in ("return", "success_rate", "optimality")}
 METRICS = {
     "steps": Kind(False),
     "episodes": Kind(False),
@@ -174,6 +176,7 @@ METRICS = {
     "greedy_return": Kind(True, is_greedy=True),
     "greedy_success_rate": Kind(True, is_greedy=True),
     "greedy_optimality": Kind(True, is_greedy=True),
+    **dict.fromkeys(HELD_OUT.values(), Kind(True, is_greedy=True)),
     "greedy_area": Kind(True, read=_greedy_area, is_greedy=True, check=check_evaluated),
     "bsuite_score": Kind(True, read=_bsuite_score, check=_check_bsuite),
     "first_positive_step": Kind(False),
@@ -241,6 +244,13 @@ class Metric:
         read = self.kind.read
         value = read(run, str(self.argument)) if read else run.summary.get(self.name, NOT_APPLICABLE)
         return UNSOLVED if value is None else value
+
+
+def with_held_out(metrics: Sequence[Metric]) -> list[Metric]:
+    """The metrics with both returns among them, and with each held-out figure after its twin."""
+    pairs = {name: (Metric(pair[0]), Metric(pair[1])) for pair in HELD_OUT.items() for name in pair}
+    wanted = [*metrics, Metric("greedy_return")]
+    return list(dict.fromkeys(each for metric in wanted for each in pairs.get(metric.name, (metric,))))
 
 
 @dataclass(frozen=True)

@@ -115,7 +115,7 @@ class _Draft:
         self.finished = [entry.data for entry in self.entries if entry.data]
         self.paths: list[Path] = []
         self.sections: dict[str, Table] = {}
-        self.notes = _provenance(self.finished)
+        self.notes = _held_out_notes(self.entries) + _provenance(self.finished)
 
     def write(self) -> Report:
         metrics, results, title = self.metrics, self.results, self.manifest["title"]
@@ -219,6 +219,12 @@ class _Draft:
 
     def _write(self, name: str, text: str) -> None:
         self._path(name).write_text(text, encoding="utf-8")
+
+
+def _held_out_notes(entries: Sequence[_Entry]) -> list[str]:
+    """What sets each environment's held-out levels apart."""
+    given = {e.names["environment"]: e.data.summary.get("held_out_args") for e in entries if e.data}
+    return [f"The held-out levels of {task} have {text}." for task, text in given.items() if text]
 
 
 def _provenance(runs: Sequence[RunData]) -> list[str]:

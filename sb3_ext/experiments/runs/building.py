@@ -18,7 +18,12 @@ from sb3_ext.experiments.runs.agents import (
     under_dqn,
     with_needed_memory,
 )
-from sb3_ext.experiments.runs.environments import count_states, env_argument_names, learning_clock
+from sb3_ext.experiments.runs.environments import (
+    check_held_out,
+    count_states,
+    env_argument_names,
+    learning_clock,
+)
 from sb3_ext.experiments.runs.spec import RunSpec, states_needed
 from sb3_ext.experiments.runs.user_code import source_digests
 
@@ -38,7 +43,8 @@ def resolve(spec: RunSpec) -> RunSpec:
 
 
 def build_model(spec: RunSpec, env: gym.Env, envs: Any) -> Any:
-    """A new model on a resolved run's ``training_envs``, having checked that its early stops can happen."""
+    """A new model on a resolved run's ``training_envs``, having checked that the run can end as asked."""
+    check_held_out(spec, env)
     if spec.stop.learnt and not learning_clock(env):
         raise ValueError(
             f"stopping when learnt needs DeepSea, which defines time to learn, not {spec.env_id}"

@@ -15,6 +15,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gym_hardexplore.adapters import import_suite, make
 from gym_hardexplore.checks import argument_names, check_choice
 from sb3_ext.experiments.runs.agents import is_ours, is_stock_dqn
+from sb3_ext.experiments.runs.arguments import describe
 from sb3_ext.experiments.runs.spec import RunSpec
 from sb3_ext.experiments.runs.user_code import import_user_module
 from sb3_ext.experiments.runs.wrapping import counting_from_zero, stacked, with_listed_actions, wrapped
@@ -80,6 +81,21 @@ def make_env(spec: RunSpec, **more_arguments: Any) -> gym.Env:
     if isinstance(env.observation_space, gym.spaces.Tuple):  # SB3 takes no tuples
         env = gym.wrappers.FlattenObservation(env)
     return env if spec.frame_stack == 1 else stacked(env, spec.frame_stack)
+
+
+def check_held_out(spec: RunSpec, env: gym.Env) -> None:
+    """Refuse evaluation arguments that make no environment, or one that an agent for ``env`` cannot play."""
+    if not spec.eval_env_args:
+        return
+    held_out, place = spec.held_out(), f"with the evaluation arguments ({describe(spec.eval_env_args)})"
+    try:
+        with make_env(held_out) as other:
+            other.reset(seed=spec.seed)  # some use their arguments only now
+    except (ValueError, TypeError, AssertionError, LookupError) as error:
+        raise ValueError(f"{place}: {error}") from error
+    for name in ("observation_space", "action_space"):
+        if (new := getattr(other, name)) != (old := getattr(env, name)):
+            raise ValueError(f"{place}, the {name} is {new}, but the agent's is {old}")
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from gym_hardexplore.envs.oracle import OracleMDP, TabularTask
 from gym_hardexplore.envs.oracle_model import looks_of
 from sb3_ext.experiments.runs import checkpoints
 from sb3_ext.experiments.runs.agents import agent_class
+from sb3_ext.experiments.runs.arguments import describe
 from sb3_ext.experiments.runs.environments import episode_limit, make_env
 from sb3_ext.experiments.runs.folder import MODEL, SUMMARY, read_config
 from sb3_ext.experiments.runs.spec import MAX_EVAL_EPISODES, RunSpec
@@ -129,6 +130,22 @@ def evaluate(
     if isinstance(task, TabularTask) and not spec.wrappers and spec.frame_stack == 1:
         result["greedy_optimality"] = round(player.optimality(task), 6)
     return result
+
+
+def evaluate_with_held_out(
+    model: Any,
+    spec: RunSpec,
+    should_stop: Callable[[], bool] | None = None,
+    on_progress: Callable[[int, int], None] | None = None,
+) -> dict[str, Any]:
+    """``evaluate`` on the training levels and then on any held-out ones, whose figures are ``held_out_``."""
+    result = evaluate(model, spec, spec.eval_episodes, should_stop, on_progress)
+    if not result or not spec.eval_env_args:
+        return result
+    if not (other := evaluate(model, spec.held_out(), spec.eval_episodes, should_stop, on_progress)):
+        return {}
+    renamed = {name.replace("greedy_", "held_out_"): value for name, value in other.items()}
+    return result | {"held_out_args": describe(spec.eval_env_args)} | renamed
 
 
 def evaluate_aside(model: Any, spec: RunSpec, should_stop: Callable[[], bool] | None) -> dict[str, Any]:

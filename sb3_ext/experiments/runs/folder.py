@@ -29,6 +29,8 @@ summary.json       written last, so a folder that has it is finished:
     greedy_capped             how many of those were cut off because they did not end
     greedy_success_rate       the share that ended with ``info["is_success"]``, where there is one
     greedy_optimality         on the oracle suite, the greedy policy's exact score
+    held_out_args             with --eval-env-arg, what sets the held-out levels apart. Each ``greedy_``
+                              figure is of the training levels, and has a ``held_out_`` twin
 """
 
 import csv

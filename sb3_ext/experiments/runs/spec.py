@@ -7,6 +7,8 @@ from fractions import Fraction
 from typing import Any
 
 from gym_hardexplore.checks import check_flag, check_integer, check_number
+from sb3_ext.agents.registry import merged
+from sb3_ext.experiments.runs.arguments import describe
 
 MAX_SEED = 2**32 - 1
 MAX_STEPS = 10**9
@@ -74,6 +76,7 @@ class RunSpec:
     :param eval_every: Steps between greedy evaluations during training, each of ``curve_episodes``.
     :param sample: Whether evaluations draw the policy's actions, as PPO's authors do, and are not greedy.
     :param needs_memory: Whether an agent that takes ``memory`` gets it. Resolving moves it to ``agent_args``.
+    :param eval_env_args: What differs from ``env_args`` on the held-out levels, for a second evaluation.
     """
 
     agent: str
@@ -92,6 +95,7 @@ class RunSpec:
     curve_episodes: int = DEFAULT_CURVE_EPISODES
     sample: bool = False
     needs_memory: bool = False
+    eval_env_args: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_integer("seed", self.seed, 0, MAX_SEED)
@@ -107,6 +111,8 @@ class RunSpec:
                 raise ValueError("eval_every needs eval_episodes of at least 1, for the curve's last point")
         elif self.curve_episodes != DEFAULT_CURVE_EPISODES:
             raise ValueError("curve_episodes needs eval_every")
+        if self.eval_env_args and not self.eval_episodes:
+            raise ValueError("evaluating with other arguments needs eval_episodes of at least 1")
         for wrapper in self.wrappers:
             if ":" not in wrapper["class"]:
                 example = "gymnasium.wrappers:TimeLimit"
@@ -125,10 +131,20 @@ class RunSpec:
             return self
         return replace(self, budget=budget, full_budget=self.full_budget or self.budget)
 
+    def held_out(self) -> "RunSpec":
+        """This run as if it were on the held-out levels, which must not be the ones that it trains on."""
+        env_args = merged(self.env_args, self.eval_env_args)
+        if env_args == self.env_args:
+            raise ValueError(
+                f"the evaluation arguments ({describe(self.eval_env_args)}) are those of training, "
+                "so nothing is held out"
+            )
+        return replace(self, env_args=env_args, eval_env_args={})
+
     def to_dict(self) -> dict[str, Any]:
         """Plain data. A run's folder is named by a hash of it, so an unused field is left out."""
         unused: dict[str, Any] = {"full_budget": None, "n_envs": None, "wrappers": [], "frame_stack": 1}
-        unused |= {"sample": False, "needs_memory": False}
+        unused |= {"sample": False, "needs_memory": False, "eval_env_args": {}}
         data = {name: value for name, value in asdict(self).items() if (name, value) not in unused.items()}
         if self.eval_every is None:
             del data["eval_every"], data["curve_episodes"]

@@ -19,7 +19,7 @@ from sb3_ext.experiments.runs import folder as files
 from sb3_ext.experiments.runs.agents import agent_class, bonus_wrapper
 from sb3_ext.experiments.runs.building import build_model, make_config, resolve
 from sb3_ext.experiments.runs.environments import count_states, episode_limit, training_envs
-from sb3_ext.experiments.runs.evaluation import evaluate, evaluate_aside
+from sb3_ext.experiments.runs.evaluation import evaluate_aside, evaluate_with_held_out
 from sb3_ext.experiments.runs.records import Records
 from sb3_ext.experiments.runs.spec import (
     DEFAULT_CHECKPOINT_SECONDS,
@@ -194,7 +194,7 @@ class _Session(BaseCallback):
                 wrapper.save(partial)
         summary = {"steps": model.num_timesteps, "ended_by": reason, **self.records.summary()}
         if episodes := self.spec.eval_episodes:
-            greedy = evaluate(model, self.spec, episodes, options.should_pause, options.on_evaluating)
+            greedy = evaluate_with_held_out(model, self.spec, options.should_pause, options.on_evaluating)
             if not greedy:
                 checkpoints.save(self.folder, model, self.records.state_dict())
                 return None

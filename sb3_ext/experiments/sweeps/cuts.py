@@ -86,6 +86,8 @@ def _quick_run(run: Run, overrides: dict[str, Any]) -> Run:
         arguments["learning_starts"] = QUICK_WARM_UP
     items = overridden(flatten(arguments), flatten(overrides))
     budget, seed = Budget(steps=QUICK_STEPS), 1 if run.setting else 0
+    if seed == spec.eval_env_args.get("mapping_seed"):
+        seed += 2  # or it would train on the held-out level
     if spec.eval_every:
         spec = replace(spec, eval_every=QUICK_STEPS, curve_episodes=1)
     spec = replace(spec, budget=budget, full_budget=None)

@@ -10,7 +10,15 @@ from gym_hardexplore.checks import argument_names, check_choice, check_flag, che
 from gym_hardexplore.envs.maze_layout import read_layout
 from sb3_ext.experiments.reports.intervals import BANDS, DEFAULT_BAND
 from sb3_ext.experiments.reports.look import Look
-from sb3_ext.experiments.reports.metrics import Metric, Scaling, Score, check_curve, curve_stem
+from sb3_ext.experiments.reports.metrics import (
+    HELD_OUT,
+    Metric,
+    Scaling,
+    Score,
+    check_curve,
+    curve_stem,
+    with_held_out,
+)
 from sb3_ext.experiments.runs.arguments import flatten, labelled, nest, overridden
 from sb3_ext.experiments.runs.spec import MAX_SEED, Budget, RunSpec, Stop, steps_between
 from sb3_ext.experiments.sweeps.grids import Items, Search, count_points, has_ranges, points
@@ -28,7 +36,7 @@ _KEYS = (
     *("metrics", "curves", "band", "scaling", "tuning", "n_envs", "score", "figures", "stored"),
 )
 _ENVIRONMENT_KEYS = (
-    *("id", "label", "args", "grid", "layout", "budget", "stop", "wrappers", "frame_stack"),
+    *("id", "label", "args", "eval_args", "grid", "layout", "budget", "stop", "wrappers", "frame_stack"),
     *("memory", "score", "quick", *_EVALUATION_KEYS),
 )
 AGENT_KEYS = ("name", "label", "args", "grid", "tune", "seeds", "quick", "n_envs", "sample")
@@ -182,7 +190,7 @@ def _parse(data: dict[str, Any], path: Path, more_agents: Sequence[dict[str, Any
     return Experiment(
         name=path.stem,
         title=get(data, "title", str, path.stem),
-        metrics=metrics,
+        metrics=_columns(metrics, tasks),
         curves=curves,
         runs=[run for run in runs if not run.setting],
         band=check_choice("band", data.get("band", DEFAULT_BAND), BANDS),
@@ -196,6 +204,14 @@ def _parse(data: dict[str, Any], path: Path, more_agents: Sequence[dict[str, Any
         look=_look(data, [task.label for task in tasks] + [variant.label for variant in variants]),
         stored=path.parent / get(data, "stored", str) if "stored" in data else None,
     )
+
+
+def _columns(metrics: list[Metric], tasks: list[_Task]) -> list[Metric]:
+    if any(task.fields["eval_env_args"] for task in tasks):
+        return with_held_out(metrics)
+    if held_out := [metric for metric in metrics if metric.name in HELD_OUT.values()]:
+        raise ValueError(f"{held_out[0]} needs an environment with eval_args")
+    return metrics
 
 
 def _tuning(data: dict[str, Any], metrics: list[Metric], labels: list[str]) -> _Tuning:
@@ -265,6 +281,7 @@ def _tasks(table: dict[str, Any], top: dict[str, Any], path: Path, earlier: int)
         fields = {"env_id": env_id, "budget": Budget(**budget), "stop": Stop(**stop)}
         fields["wrappers"] = list(map(_wrapper, get(table, "wrappers", list) if "wrappers" in table else ()))
         fields["frame_stack"] = table.get("frame_stack", 1)
+        fields["eval_env_args"] = _arguments(flatten(get(table, "eval_args", dict, {})))
         fields["needs_memory"] = check_flag("memory", table.get("memory", False))
         fields |= {key: value for key, value in (top | table).items() if key in _EVALUATION_KEYS}
         fields["eval_every"] = steps_between(fields.get("eval_every"), fields["budget"])

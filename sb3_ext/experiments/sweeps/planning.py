@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from sb3_ext.experiments.reports.metrics import RunData, check_evaluated
+from sb3_ext.experiments.reports.metrics import HELD_OUT, RunData, check_evaluated
 from sb3_ext.experiments.runs import folder as files
 from sb3_ext.experiments.runs.arguments import flatten, labelled
 from sb3_ext.experiments.runs.building import PACKAGE, build_model, make_config, resolve
@@ -127,6 +127,8 @@ class Planner:
         key = (run.environment, run.agent, run.setting)
         with naming(f"{labelled(run.agent, run.setting)} on {run.environment}"):
             spec = resolve(run.spec)
+            if spec.eval_env_args:
+                spec.held_out()  # checked for every seed, since each has its own mapping_seed
             if key not in self._configs:
                 self._configs[key] = _try_out(run, spec, self.experiment)
         return spec, self._configs[key]
@@ -235,6 +237,8 @@ def _try_out(run: Run, spec: RunSpec, experiment: Experiment) -> dict[str, Any]:
     for metric in needed:
         if metric.kind.is_greedy and not spec.eval_episodes:
             raise ValueError(f"{metric} needs eval_episodes of at least 1")
+        if metric.name in HELD_OUT.values() and not spec.eval_env_args:
+            raise ValueError(f"{metric} needs eval_args on this environment")
     for metric in (*experiment.metrics, *needed):
         metric.check(spec, config["n_states"])
     return config
