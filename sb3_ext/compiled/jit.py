@@ -66,7 +66,7 @@ def tuple_of(*hints: Any) -> Any:
 def _compiled(function: Function, **options: Any) -> Function:
     """With one signature each and all of them cached, every process runs the very same machine code."""
     if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
-        raise ImportError("the DQN agents are compiled by numba; unset NUMBA_DISABLE_JIT")
+        raise ValueError("the DQN agents are compiled by numba; unset NUMBA_DISABLE_JIT")
     hints = get_type_hints(function, include_extras=True)
     signature = tuple(numba_type(hint) for name, hint in hints.items() if name != "return")
     # The cache goes by this name, and would not notice a change in another file.
@@ -82,8 +82,10 @@ def _compiled(function: Function, **options: Any) -> Function:
     with turn, event.install_listener("numba:compile", _Announcer()):
         try:
             compiled.compile(signature)
-        except EOFError:  # a full disk or a power cut leaves an empty file in the cache
-            compiled.recompile()
+        except Exception:  # a full disk or a power cut damages a file, and reading it can raise anything
+            if compiled.stats.cache_misses:  # the cache had been read, so the fault is the function's
+                raise
+            compiled.recompile()  # which empties its cache
             compiled.compile(signature)
     compiled.disable_compile()
     return cast(Function, compiled)

@@ -51,18 +51,21 @@ def test_processes_that_start_together_leave_a_cache_in_the_users_folder(start, 
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="its cache folder is not set by these variables")
-def test_an_emptied_file_in_the_cache_is_compiled_again(start, tmp_path):
+def test_a_damaged_file_in_the_cache_is_compiled_again(start, tmp_path):
     start(tmp_path / "home").communicate()
     for pattern in ("*.nbc", "*.nbi"):
         files = list((tmp_path / "home").rglob(pattern))
-        for file in files:
-            file.write_bytes(b"")
+        for file, share in zip(files, (0, 0.5), strict=True):
+            file.write_bytes(file.read_bytes()[: int(share * file.stat().st_size)])
         assert files and start(tmp_path / "home").communicate()[0] == "42.0\n"
 
 
-def test_without_the_compiler_one_line_names_the_remedy(start, tmp_path, monkeypatch):
+def test_without_the_compiler_one_line_names_the_remedy(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")
-    assert start(tmp_path / "home").communicate()[1].endswith("unset NUMBA_DISABLE_JIT\n")
+    command = [sys.executable, "-m", "sb3_ext.cli", "train", "dqn", "CartPole-v1", "--out", tmp_path / "run"]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 2 and run.stderr.count("\n") == 1
+    assert run.stderr.endswith("unset NUMBA_DISABLE_JIT\n")
 
 
 RUN = """
