@@ -144,8 +144,31 @@ def test_ataris_preprocessing_takes_its_own_arguments():
 
 
 @pytest.mark.parametrize(
+    ("game", "arguments", "shape"),
+    [
+        ("Backgammon", {}, (4, 84, 84)),
+        ("Pong", {"continuous": True}, (4, 84, 84)),
+        ("Pong", {"obs_type": "ram"}, (128,)),
+    ],
+)
+def test_atari_starts_without_no_ops_where_it_can_send_none(game, arguments, shape):
+    env = make(f"ALE/{game}-v5", **arguments)
+    start = env.reset(seed=0)[1]["episode_frame_number"]
+    observation, *_, info = env.step(env.action_space.sample())
+    assert (observation.shape, info["episode_frame_number"] - start) == (shape, 4)
+    with pytest.raises(ValueError, match=f"noop_max .*{min(arguments, default='no NOOP')}"):
+        make(f"ALE/{game}-v5", noop_max=5, **arguments)
+
+
+def test_colour_cannot_be_had_from_a_grey_screen():
+    with pytest.raises(ValueError, match="grayscale_obs=False needs obs_type='rgb'"):
+        make("ALE/Pong-v5", obs_type="grayscale", grayscale_obs=False)
+
+
+@pytest.mark.parametrize(
     ("env_id", "arguments", "limit"),
     [
+        ("ALE/Pong-v5", {"obs_type": "ram"}, 27_000),
         ("ALE/Pong-v5", {}, 27_000),
         ("ALE/Pong-v5", {"frameskip": 2}, 54_000),
         ("ALE/Pong-v5", {"max_episode_steps": 50}, 50),
