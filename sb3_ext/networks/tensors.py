@@ -1,6 +1,7 @@
 """Small helpers for tensors and modules."""
 
 import copy
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,11 @@ _HOOKS = (
     *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
     *("_post_accumulate_grad_hooks", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"),
 )
+# The same for those on all modules or all optimisers, by the Python module that holds them.
+_GLOBAL_HOOKS = {
+    "torch.nn.modules.module": [f"_global{name}" for name in _HOOKS[:4]],
+    "torch.optim.optimizer": ["_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"],
+}
 
 Inputs = th.Tensor | dict[str, th.Tensor]
 """A batch as networks take it: float tensors, with categories one-hot and images in [0, 1]."""
@@ -20,6 +26,10 @@ Inputs = th.Tensor | dict[str, th.Tensor]
 
 def has_hooks(part: Any) -> bool:
     return any(getattr(part, name, None) for name in _HOOKS)
+
+
+def has_global_hooks() -> bool:
+    return any(getattr(sys.modules[owner], name) for owner, names in _GLOBAL_HOOKS.items() for name in names)
 
 
 def copy_of(module: Any, shared: Sequence[Any] = ()) -> Any:

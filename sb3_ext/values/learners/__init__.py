@@ -4,7 +4,7 @@ from typing import Any
 
 import torch as th
 
-from sb3_ext.networks.tensors import CPU, has_hooks
+from sb3_ext.networks.tensors import CPU, has_global_hooks, has_hooks
 from sb3_ext.values.learners.adam import wake_all_rows
 from sb3_ext.values.learners.autograd import Learner
 from sb3_ext.values.learners.compiled import CompiledLearner
@@ -17,7 +17,8 @@ def make_learner(
     networks = [online] if target is None else [online, target]
     parts = [optimizer, *(part for net in networks for part in (*net.modules(), *net.parameters()))]
     is_plain = policy.is_plain_mlp and policy.device == CPU and all(net.is_as_built() for net in networks)
-    kind = CompiledLearner if is_plain and not any(map(has_hooks, parts)) else Learner
+    is_hooked = has_global_hooks() or any(map(has_hooks, parts))
+    kind = CompiledLearner if is_plain and not is_hooked else Learner
     if type(present) is kind and list(map(id, present.parts)) == list(map(id, parts)):
         return present
     learner = kind(online, target, optimizer)
