@@ -1,13 +1,49 @@
-"""Keeping an episode's last observation from what would overwrite it."""
+"""What a ``VecEnv`` hides: an episode's last observation and mask, and the next one's first info."""
 
 import copy
 from typing import Any
 
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
+import gymnasium as gym
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 _ATOMS = frozenset([bool, int, float, str, type(None)])
 RAW_TERMINAL, TERMINAL_MASK = "raw_terminal_observation", "terminal_action_mask"
+MASKS_NAME = "action_masks"
+
+
+def layers_of(venv: Any) -> list[Any]:
+    """Its wrappers from the outside in, and then what they wrap."""
+    return [venv, *layers_of(venv.venv)] if isinstance(venv, VecEnvWrapper) else [venv]
+
+
+def has_attr(venv: VecEnv, name: str) -> bool:
+    """Whether its envs have this. Other packages' ``VecEnv``s, such as SuperSuit's, may be unable to say."""
+    try:
+        return venv.has_attr(name)
+    except (AttributeError, NotImplementedError):
+        return False
+
+
+def reset_infos(venv: VecEnv) -> list[dict[str, Any]]:
+    """Each env's info from its last reset. Most wrappers leave their own empty, and SuperSuit's fills it."""
+    held = (getattr(layer, "reset_infos", ()) for layer in layers_of(venv))
+    return next((list(infos) for infos in held if any(infos)), [{}] * venv.num_envs)
+
+
+def infos_after_resets(venv: VecEnv, dones: Any, infos: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The infos that go with a step's observations. SuperSuit has already merged a reset's into them."""
+    if not any(dones) or not isinstance(venv.unwrapped, VecEnv):
+        return infos
+    return [
+        first if done else info for done, info, first in zip(dones, infos, reset_infos(venv), strict=True)
+    ]
+
+
+def own_mask(env: gym.Env) -> Any:
+    """Its ``action_masks``, whether that is a method or an attribute, or None."""
+    mask = env.get_wrapper_attr(MASKS_NAME) if env.has_wrapper_attr(MASKS_NAME) else None
+    return mask() if callable(mask) else mask
 
 
 def keep_last_observations(venv: VecEnv) -> None:
@@ -47,8 +83,8 @@ class CopyingVecEnv(DummyVecEnv):
             info = {key: item if type(item) in _ATOMS else copy.deepcopy(item) for key, item in info.items()}
             info["TimeLimit.truncated"] = truncated and not terminated
             self.buf_dones[index], self.buf_infos[index] = terminated or truncated, info
-            if info["TimeLimit.truncated"] and env.has_wrapper_attr("action_masks"):
-                info[TERMINAL_MASK] = copy.deepcopy(env.get_wrapper_attr("action_masks")())
+            if info["TimeLimit.truncated"] and (mask := own_mask(env)) is not None:
+                info[TERMINAL_MASK] = copy.deepcopy(mask)
             if terminated or truncated:
                 info["terminal_observation"] = copy.deepcopy(observation)
                 observation, self.reset_infos[index] = env.reset()

@@ -143,7 +143,12 @@ def policy_for(space: gym.Space) -> str:
 
 
 def _id_of(env: Any) -> str | None:
-    spec = env.spec if isinstance(env, gym.Env) else env.get_attr("spec", 0)[0]
+    from sb3_ext.last_observations import has_attr
+
+    if isinstance(env, gym.Env):
+        spec = env.spec
+    else:
+        spec = env.get_attr("spec", 0)[0] if has_attr(env, "spec") else None
     return spec.id if spec else None
 
 

@@ -9,6 +9,7 @@ from stable_baselines3.common.preprocessing import get_obs_shape
 from stable_baselines3.common.vec_env import VecNormalize, VecTransposeImage
 
 from sb3_ext.agents.policies import MlpPolicy
+from sb3_ext.last_observations import has_attr
 from sb3_ext.networks.actions import levels_of
 from sb3_ext.networks.q import EnsembleQNetwork
 from sb3_ext.networks.tensors import has_hooks
@@ -34,7 +35,7 @@ def check_normaliser(normaliser: VecNormalize | None, env: Any) -> None:
 def check_changes(model: Any) -> None:
     """Speak up about what a user has changed that stock DQN's training would use, and this does not."""
     buffer = model.replay_buffer
-    if isinstance(buffer, GoalBuffer) and not model.env.has_attr("compute_reward"):
+    if isinstance(buffer, GoalBuffer) and not has_attr(model.env, "compute_reward"):
         raise ValueError(
             "HerReplayBuffer needs an env with compute_reward(achieved_goal, desired_goal, info)"
         )

@@ -1,6 +1,7 @@
 """How a Q-network's outputs stand for actions."""
 
 import math
+import reprlib
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -29,6 +30,15 @@ def levels_of(space: spaces.Space, n_levels: int) -> list[np.ndarray]:
         _check_outputs(sizes.sum())
         return [start + np.arange(size) for start, size in zip(np.ravel(space.start), sizes, strict=True)]
     raise ValueError(f"actions must be Discrete, MultiDiscrete, MultiBinary or a bounded Box, got {space}")
+
+
+def rows_of(masks: Any) -> list[np.ndarray]:
+    """The innermost rows of an array, or of nested lists and tuples. Their lengths may differ."""
+    is_ragged = isinstance(masks, list | tuple) or (getattr(masks, "dtype", None) == np.dtype(object))
+    if is_ragged and len(masks) and (isinstance(masks[0], list | tuple) or np.ndim(masks[0])):
+        return [row for part in masks for row in rows_of(part)]
+    array = np.atleast_1d(masks)
+    return [array] if array.ndim == 1 else [row for part in array for row in rows_of(part)]
 
 
 def _check_outputs(count: int) -> None:
@@ -65,7 +75,7 @@ class ActionLayout:
     def actions(self, outputs: np.ndarray) -> np.ndarray:
         """From (n, heads) to n actions, as the environment takes them."""
         if self.is_plain:
-            return outputs.flatten()
+            return outputs.astype(self._values.dtype).ravel()
         places = outputs if self._joint is None else self._joint[outputs[:, 0]]
         return self._values[places].reshape(len(outputs), *self.space.shape or ())
 
@@ -88,17 +98,30 @@ class ActionLayout:
         places = th.stack(best, dim=1) if self._joint is None else best[0].new_tensor(self._joint)[best[0]]
         return th.as_tensor(self._values, device=values.device)[places].reshape(-1, *self.space.shape or ())
 
-    def legal(self, masks: Any, count: int) -> np.ndarray:
-        """Which outputs ``count`` masks allow, shaped (count, outputs)."""
-        flat = np.asarray(masks)
-        if flat.size != count * self.mask_size or flat.shape[-1:] != (self.mask_size,):
-            raise ValueError(
-                f"an action mask for {self.space} must be flat, with {self.mask_size} entries for each "
-                f"observation; got shape {flat.shape} for {count}"
-            )
-        allowed = flat.reshape(count, -1) != 0
-        if flat.dtype != bool and (flat.reshape(count, -1) != allowed).any():
-            raise ValueError("an action mask must hold True or 1 for a legal action, and else False or 0")
-        if not np.logical_or.reduceat(allowed, self._starts[:-1], axis=1).all():
-            raise ValueError("an action mask leaves no legal action, in a state that is not terminal")
+    def legal(self, masks: Any, count: int, source: str) -> np.ndarray:
+        """Which outputs ``count`` masks allow, shaped (count, outputs). An error names their ``source``."""
+        allowed = self._allowed(masks, count, source)
+        if not self._has_choices(allowed):
+            raise ValueError(f"{source} leaves no legal action, in a state that is not terminal")
         return allowed if self._joint is None else np.ascontiguousarray(allowed[:, self._joint].all(2))
+
+    def allows_an_action(self, mask: Any, source: str) -> bool:
+        return self._has_choices(self._allowed(mask, 1, source))
+
+    def _has_choices(self, allowed: np.ndarray) -> bool:
+        return bool(np.logical_or.reduceat(allowed, self._starts[:-1], axis=1).all())
+
+    def _allowed(self, masks: Any, count: int, source: str) -> np.ndarray:
+        """Shaped (count, ``mask_size``)."""
+        rows = rows_of(masks)
+        lengths = list(map(len, rows))
+        if lengths not in ([self.mask_size] * count, self._sizes * count):
+            or_rows = f", or a row for each dimension, of {self._sizes}" if self._sizes[1:] else ""
+            raise ValueError(
+                f"{source} must be a flat mask for {self.space}, with {self.mask_size} entries{or_rows}; "
+                f"for {count} observation{'s' * (count > 1)} it has rows of {reprlib.repr(lengths)}"
+            )
+        flat = np.concatenate(rows).reshape(count, -1)
+        if flat.dtype != bool and ((flat != 0) & (flat != 1)).any():
+            raise ValueError(f"{source} must hold True or 1 for a legal action, and else False or 0")
+        return flat != 0
