@@ -267,7 +267,8 @@ class BaseDQN(DQN):
         The state carries any ``memory``. In a partly observed task in which no loop pays, it also keeps the
         model from repeating an action on the same observation for ever. Otherwise it is empty.
 
-        :param action_masks: True where an action is legal. Left out, they are those seen in training
+        :param action_masks: True where an action is legal. Left out, they are the observation's own, or else
+            training's, with a warning unless those have always followed from the observation
         """
         epsilon = 0.0 if deterministic else self.exploration_rate
         return self._predictor(observation, state, episode_start, epsilon, action_masks)
@@ -330,7 +331,7 @@ class BaseDQN(DQN):
         buffer = self.replay_buffer
         buffer.check_fits(max(map(stored_size, buffer.codec.encode(self._original_obs()))))
         self._refresh()
-        self.masks.begin(venv, self.loop.actor.legal, resets_envs)
+        self.masks.begin(venv, self._original_obs(), self.loop.actor.legal, resets_envs)
         if resets_envs and self.warmed_up:
             self.loop.begin_episodes(np.arange(self.n_envs))
         self._is_learning = True
@@ -384,7 +385,9 @@ class BaseDQN(DQN):
         infos: list[dict[str, Any]],
     ) -> None:
         store_step(self, buffer_action, new_obs, reward, dones, infos)
-        self.masks.follow(self.env, self.replay_buffer, self.loop.actor.legal, dones, infos)
+        self.masks.follow(
+            self.env, self.replay_buffer, self._original_obs(), self.loop.actor.legal, dones, infos
+        )
         self.steps_seen += self.n_envs
         if self.warmed_up:
             self.loop.observe()

@@ -8,6 +8,7 @@ import numpy as np
 import torch as th
 
 from sb3_ext.storage.formats import check_format
+from sb3_ext.storage.masks import upgrade_masks
 
 MODEL_FORMAT, BUFFER_FORMAT, PPO_FORMAT, WRAPPER_FORMAT = 3, 3, 2, 2
 # What a model of formats 1 and 2 holds, and that is now a constant or is worked out.
@@ -48,6 +49,7 @@ def upgrade_parameters(saved: dict[str, Any], data: dict[str, Any], model: Any) 
     :param data: the attributes that were saved with them. It loses those that are now among them
     """
     _add_smoothed_net(saved.get("policy", {}), model.policy)
+    upgrade_masks(saved)
     if "policy.optimizer" not in saved or "discovery" in saved:
         return
     for name in ("reward_scale", "ladder"):
