@@ -133,7 +133,8 @@ class Optimism(Part):
         shown = np.empty(len(indices) + n_replayed, np.int64)
         steps_to_show(ring, indices.item(0), len(indices), experience.random, shown)
         actions = ring.actions[shown]
-        if self.sees_outputs:  # a transition is then shown once for each head
+        # A transition is then shown once for each head. Plain outputs are the actions, as int64.
+        if self.sees_outputs or experience.buffer.layout.is_plain:
             shown, actions = shown.repeat(actions.shape[1]), actions.ravel()
         else:
             actions = experience.buffer.layout.actions(actions)
