@@ -23,6 +23,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from gym_hardexplore.checks import argument_names, check_flag, check_number, plain_data
+from sb3_ext.acting.mask_sources import warn_if_masked
 from sb3_ext.bonuses.base import Bonus
 from sb3_ext.bonuses.driver import bonus_options
 from sb3_ext.networks.extractors import DictExtractor, SmallImageExtractor, has_large_images
@@ -140,7 +141,7 @@ class BonusPPO(PPO):
     def predict(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, Any]:
         actions, state = super().predict(*args, **kwargs)
         actions += first_action(self.action_space)
-        return actions, state
+        return actions.astype(self.action_space.dtype), state
 
     def collect_rollouts(self, env: VecEnv, *args: Any, **kwargs: Any) -> bool:
         return super().collect_rollouts(_Reshaped(env, self._rewards), *args, **kwargs)
@@ -181,6 +182,7 @@ class BonusPPO(PPO):
             raise ValueError("BonusPPO normalises by itself, so leave out VecNormalize")
         resets_envs = reset_num_timesteps or self._last_obs is None or not hasattr(self, "_returns")
         setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args)
+        warn_if_masked(self.env, type(self).__name__)  # type: ignore[arg-type]
         if resets_envs:
             self._returns = np.zeros(self.n_envs)
             if self.rewarder:
@@ -247,7 +249,7 @@ class _Reshaped(VecEnvWrapper):
 
     def step_async(self, actions: np.ndarray) -> None:
         self._actions = actions
-        self.venv.step_async(actions + first_action(self.action_space))
+        self.venv.step_async((actions + first_action(self.action_space)).astype(self.action_space.dtype))
 
     def step_wait(self) -> VecEnvStepReturn:
         step = observations, _, dones, infos = self.venv.step_wait()

@@ -20,6 +20,7 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import check_for_correct_spaces, is_vectorized_observation
 
 from gym_hardexplore.checks import argument_names, check_arguments, check_integer, without_numpy
+from sb3_ext.acting.mask_sources import warn_if_masked
 from sb3_ext.last_observations import keep_last_observations
 from sb3_ext.storage.formats import check_format
 
@@ -125,6 +126,7 @@ class ClassicAgent(BaseAlgorithm):
             progress_bar,
         )
         keep_last_observations(self.env)
+        warn_if_masked(self.env, type(self).__name__)
         callback.on_training_start(locals(), globals())
         keep_going = True
         while keep_going and self.num_timesteps < total_timesteps:
@@ -145,7 +147,7 @@ class ClassicAgent(BaseAlgorithm):
         observation = self._last_obs[0]
         for _ in range(steps):
             action = self._explore(observation, self._rng)
-            actions = np.array([self._first_action + action])
+            actions = np.array([self._first_action + action], self.action_space.dtype)
             new_obs, rewards, dones, infos = env.step(actions)
             assert isinstance(new_obs, np.ndarray)
             if not math.isfinite(rewards[0]):
@@ -188,6 +190,7 @@ class ClassicAgent(BaseAlgorithm):
                 for row in (array if batched else array[None])
             ]
         )
+        actions = actions.astype(self.action_space.dtype)
         return (actions if batched else actions.squeeze(0)), state
 
     def dump_logs(self) -> None:
