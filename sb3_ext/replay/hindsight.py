@@ -1,7 +1,8 @@
 """Hindsight experience replay (Andrychowicz et al. 2017): a step is replayed with another goal."""
 
 import copy
-import math
+import warnings
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from stable_baselines3.her import GoalSelectionStrategy
 from gym_hardexplore.checks import check_choice, check_flag, check_integer
 from sb3_ext.compiled.batch import Batch
 from sb3_ext.compiled.jit import Indices, kernel
+from sb3_ext.last_observations import has_attr
 from sb3_ext.observations import id_of
 from sb3_ext.replay.buffer import TransitionBuffer
 from sb3_ext.replay.episodes import LONGEST_STINT
@@ -19,13 +21,22 @@ from sb3_ext.replay.ring import Ring
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 STRATEGIES = ("future", "final", "episode")
+UNEXPLAINED = (
+    "an episode terminated short of its exact goal, and hindsight cannot tell a success from a failure, so "
+    "it keeps that ending under every goal; give the env compute_terminated(achieved, desired, info)"
+)
 
 
 class GoalBuffer(TransitionBuffer):
     """What an agent builds when it is given ``HerReplayBuffer``, whose arguments it takes.
 
     It holds and ``sample``s only the real transitions. Files name this class.
+
+    :ivar has_ended_on_goal: whether a step that landed exactly on its goal has ever terminated
+    :ivar has_gone_on_from_goal: whether one has ever not
     """
+
+    has_ended_on_goal = has_gone_on_from_goal = False
 
     def __init__(
         self,
@@ -49,8 +60,18 @@ class GoalBuffer(TransitionBuffer):
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         super().add(obs, next_obs, action, reward, done, infos)
+        indices = self.ring.newest(self.n_envs)
+        ended = self.ring.terminations(
+            indices[_are_equal(next_obs[ACHIEVED], next_obs[DESIRED], self.n_envs)]
+        )
+        self.has_ended_on_goal |= bool(ended.any())
+        self.has_gone_on_from_goal |= not ended.all()
         if self.copy_info_dict:
-            self.infos.update(zip(self.ring.newest(self.n_envs).tolist(), copy.deepcopy(infos), strict=True))
+            self.infos.update(zip(indices.tolist(), copy.deepcopy(infos), strict=True))
+
+
+def _are_equal(achieved: Any, desired: Any, count: int) -> np.ndarray:
+    return (np.reshape(achieved, (count, -1)) == np.reshape(desired, (count, -1))).all(1)
 
 
 @kernel
@@ -76,10 +97,12 @@ class Relabelled(NamedTuple):
 class Hindsight:
     """Gives a share of a batch goals that were reached. It never writes to the buffer.
 
-    :ivar env: the ``VecEnv``, whose ``compute_reward`` it calls
+    :ivar env: the ``VecEnv``, whose ``compute_reward`` and ``compute_terminated`` it calls
     """
 
     env: Any = None
+    _examined: Any = None  # the env that these two are about
+    _has_terminated = _takes_batches = False
 
     def __init__(self, experience: Experience) -> None:
         self.experience = experience
@@ -95,17 +118,18 @@ class Hindsight:
             return Relabelled(places, np.zeros(0), np.zeros(0, bool))
         indices = batch.indices[places]
         before, after = (buffer.decode(ids[indices]) for ids in (ring.observations, ring.next_observations))
+        real_goals = after[DESIRED]
         before[DESIRED] = after[DESIRED] = buffer.decode(ring.next_observations[self._goals(indices)])[
             ACHIEVED
         ]
-        infos = np.array([copy.copy(buffer.infos.get(index, {})) for index in indices.tolist()])
-        rewards = self._rewards(after, infos)
+        rewards = self._rewards(indices, after[ACHIEVED], after[DESIRED])
+        ended = self._terminations(indices, after[ACHIEVED], after[DESIRED], real_goals)
         keys = [buffer.codec.encode(observations, len(places)) for observations in (before, after)]
         ids = [list(map(id_of, own)) for own in keys]
         self.experience.reader.passing = dict(zip([*ids[0], *ids[1]], [*keys[0], *keys[1]], strict=True))
         batch.rows[places], batch.next_rows[places] = ids
         batch.follows[places] = False
-        return Relabelled(places, rewards, self._terminations(indices, rewards))
+        return Relabelled(places, rewards, ended)
 
     def _goals(self, indices: np.ndarray) -> np.ndarray:
         """For each transition, the one of its episode whose outcome becomes its goal."""
@@ -116,28 +140,72 @@ class Hindsight:
         offsets = self.experience.random.generator.integers(last if strategy == "final" else first, last + 1)
         return (indices + offsets * ring.n_envs) % ring.size
 
-    def _rewards(self, after: dict[str, np.ndarray], infos: np.ndarray) -> np.ndarray:
+    def _rewards(self, indices: np.ndarray, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
         if self.env is None:
             raise ValueError("HerReplayBuffer needs the env's compute_reward; give the model an env")
-        # Stable-Baselines3's own buffer gives a Discrete goal an axis.
-        goals = (
-            after[name].reshape(len(infos), *after[name].shape[1:] or (1,)) for name in (ACHIEVED, DESIRED)
-        )
-        rewards = np.asarray(self.env.env_method("compute_reward", *goals, infos, indices=[0])[0], np.float32)
-        if rewards.size != len(infos) or not np.isfinite(rewards).all():
+        given = self._arguments(indices, achieved, desired)
+        rewards = np.asarray(self._call("compute_reward", *given), np.float32)
+        if rewards.size != len(indices) or not np.isfinite(rewards).all():
             raise ValueError(
-                f"compute_reward must give a finite reward for each of a batch of {len(infos)} goals, "
+                f"compute_reward must give a finite reward for each of a batch of {len(indices)} goals, "
                 f"got shape {rewards.shape}"
             )
         return rewards.ravel()
 
-    def _terminations(self, indices: np.ndarray, rewards: np.ndarray) -> np.ndarray:
-        """Reaching a goal terminates, unless the real steps show that it does not. A failure always does.
+    def _terminations(
+        self, indices: np.ndarray, achieved: np.ndarray, desired: np.ndarray, real_goals: np.ndarray
+    ) -> np.ndarray:
+        """A step ends if its new goal ends it. A real ending that its real goal does not explain stays."""
+        if self._examined is not self.env:
+            self._examined, self._takes_batches = self.env, True
+            self._has_terminated = has_attr(self.env, "compute_terminated")
+        ends = self._are_terminal if self._has_terminated else self._land_on_goals
+        has_failed = self.experience.ring.terminations(indices)
+        if has_failed.any():
+            has_failed[has_failed] = ~ends(indices[has_failed], achieved[has_failed], real_goals[has_failed])
+            if not (self._has_terminated or self._are_exact(real_goals)[has_failed].all()):
+                warnings.warn(UNEXPLAINED, stacklevel=2)
+        return has_failed | ends(indices, achieved, desired)
 
-        A goal is reached where a step pays more than any real one that went on.
-        """
-        ring = self.experience.ring
-        (least, most), (_, best_ending) = self.experience.episodes.extremes.tolist()
-        do_goals_end = best_ending > most or least == most
-        ordinary = most if do_goals_end else math.inf
-        return (rewards > ordinary) | (ring.terminations(indices) & (ring.rewards[indices] <= ordinary))
+    def _land_on_goals(self, indices: np.ndarray, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+        """In place of ``compute_terminated``: landing on a goal terminates, until a real step goes on."""
+        buffer: Any = self.experience.buffer
+        has_landed = _are_equal(achieved, desired, len(indices)) & self._are_exact(desired)
+        return has_landed & (not buffer.has_gone_on_from_goal)
+
+    def _are_exact(self, goals: np.ndarray) -> np.ndarray:
+        """Whether each is reached only by landing on it. A continuous one may be reached by coming near."""
+        buffer: Any = self.experience.buffer
+        return _are_equal(goals % 1, np.zeros(goals.shape), len(goals)) | buffer.has_ended_on_goal
+
+    def _are_terminal(self, indices: np.ndarray, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+        """Stable-Baselines3 never calls ``compute_terminated``, so many take only one step at a time."""
+        given = self._arguments(indices, achieved, desired)
+        if self._takes_batches:
+            with suppress(TypeError, ValueError, IndexError, AttributeError):  # a true fault recurs below
+                answers = np.ravel(self._call("compute_terminated", *given))
+                if len(answers) == len(indices) > 1:
+                    return answers.astype(bool)
+            self._takes_batches = len(indices) == 1  # which shows nothing
+        answers = np.ravel([self._call("compute_terminated", *step) for step in zip(*given, strict=True)])
+        if len(answers) != len(indices) or answers.dtype == object:
+            raise ValueError("compute_terminated must give True or False for a goal, or for each of a batch")
+        return answers.astype(bool)
+
+    def _arguments(self, indices: np.ndarray, achieved: np.ndarray, desired: np.ndarray) -> tuple[Any, ...]:
+        """As Stable-Baselines3 gives them: a ``Discrete`` goal has an axis, and only kept infos an array."""
+        buffer: Any = self.experience.buffer
+        goals = (part.reshape(len(indices), *part.shape[1:] or (1,)) for part in (achieved, desired))
+        infos = [copy.copy(buffer.infos.get(index, {})) for index in indices.tolist()]
+        return *goals, np.array(infos) if buffer.copy_info_dict else infos
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        buffer: Any = self.experience.buffer
+        try:
+            return self.env.env_method(method, *arguments, indices=[0])[0]
+        except KeyError as error:
+            if buffer.copy_info_dict:
+                raise
+            raise ValueError(
+                f"{method} found no {error}; if that is in info, give the buffer copy_info_dict=True"
+            ) from error

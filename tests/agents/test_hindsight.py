@@ -85,6 +85,57 @@ def test_a_new_goal_terminates_as_the_real_ones_do(ends, small):
     np.testing.assert_array_equal(ended, (reached == goals) & ends)
 
 
+class Toll(Counter):
+    """A step's toll outweighs its goal's reward. Every other episode is lost at its fourth step."""
+
+    def step(self, action):
+        observation, reward, ended, cut, info = super().step(action)
+        return observation, reward - 3 * (self.count % 2), ended or self.count % 200 == 4, cut, info
+
+    def compute_reward(self, achieved, desired, infos):
+        return super().compute_reward(achieved, desired, infos) - 3 * (achieved.ravel() % 2)
+
+
+NEAR = {
+    "batches": lambda achieved, desired, infos: abs(achieved - desired) <= 1,
+    "one answer for a batch": lambda achieved, desired, info: bool(np.linalg.norm(achieved - desired) <= 1),
+    "fails on a batch": lambda achieved, desired, info: bool(abs(achieved - desired) <= 1),
+}
+EPISODE = {"replay_buffer_kwargs": {"goal_selection_strategy": "episode"}, **HER}
+
+
+@pytest.mark.parametrize("form", NEAR)
+def test_compute_terminated_decides_and_a_failure_stays_one(form, small):
+    env = Toll()
+    env.compute_terminated = NEAR[form]
+    reached, goals, _, ended = relabelled(small("dqn", env, **EPISODE).learn(30))
+    np.testing.assert_array_equal(ended, (abs(reached - goals) <= 1) | (reached % 200 == 4))
+
+
+def test_a_real_success_does_not_terminate_under_another_goal(small):
+    env = Toll(3, ends=True)
+    env.compute_terminated = lambda achieved, desired, infos: achieved == desired
+    reached, goals, _, ended = relabelled(small("dqn", env, **EPISODE).learn(30))
+    np.testing.assert_array_equal(ended, reached == goals)
+
+
+def test_without_it_landing_on_a_goal_terminates_whatever_that_pays(small):
+    reached, goals, _, ended = relabelled(small("dqn", Toll(), **EPISODE).learn(30))
+    np.testing.assert_array_equal(ended, (reached == goals) | (reached % 200 == 4))
+
+
+def test_without_it_a_continuous_goal_terminates_only_once_a_real_one_has(small):
+    def shifted(env):
+        names, space = ("achieved_goal", "desired_goal"), env.observation_space
+        return gym.wrappers.TransformObservation(env, lambda o: o | {n: o[n] + 0.5 for n in names}, space)
+
+    reached, goals, _, ended = relabelled(small("dqn", shifted(Counter(3, True)), **EPISODE).learn(30))
+    np.testing.assert_array_equal(ended, reached == goals)
+    with pytest.warns(UserWarning, match="give the env compute_terminated"):
+        reached, _, _, ended = relabelled(small("dqn", shifted(Toll()), **EPISODE).learn(30))
+    np.testing.assert_array_equal(ended, reached % 200 == 4.5)
+
+
 def test_it_learns_though_no_real_step_paid_and_leaves_the_buffer_alone(small):
     model = small("approx-rnd", Counter(), **HER).learn(30)
     stored, n_keys = pickle.dumps(model.replay_buffer), len(model.replay_buffer.keys)
@@ -97,6 +148,7 @@ def test_it_learns_though_no_real_step_paid_and_leaves_the_buffer_alone(small):
 def test_compute_reward_is_given_the_infos_if_asked(copies, small):
     small("dqn", env := Counter(), replay_buffer_kwargs={"copy_info_dict": copies}, **HER).learn(30)
     achieved, infos = env.asked
+    assert type(infos) is (np.ndarray if copies else list)  # as from Stable-Baselines3's own buffer
     assert [info.get("count") for info in infos] == [count if copies else None for count in achieved.ravel()]
 
 
@@ -126,6 +178,13 @@ def test_mistakes_are_named(small):
     env.compute_reward = lambda achieved, desired, _: float((achieved == desired).all())
     with pytest.raises(ValueError, match="a finite reward for each of a batch"):
         small("dqn", env, batch_size=64, **HER).learn(30)
+    env = Counter()
+    env.compute_terminated = lambda achieved, desired, info: None
+    with pytest.raises(ValueError, match="compute_terminated must give True or False"):
+        small("dqn", env, **HER).learn(30)
+    env.compute_terminated = lambda achieved, desired, info: info["count"] < 0
+    with pytest.raises(ValueError, match=r"compute_terminated found no 'count'.*copy_info_dict=True"):
+        small("dqn", env, **HER).learn(30)
 
 
 def test_ten_bits_are_flipped():
