@@ -1,5 +1,6 @@
 """Faults that users of similar packages reported, where no one part's own tests cover them."""
 
+import inspect
 import json
 from importlib.metadata import packages_distributions, requires
 
@@ -8,10 +9,13 @@ import numpy as np
 import pytest
 from packaging.requirements import Requirement
 from stable_baselines3.common.env_util import make_vec_env
+from torch.nn.modules.module import register_module_forward_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from gym_hardexplore import ENVIRONMENTS
-from sb3_ext import RNDDQN, ApproxRNDDQN, BootstrappedDQN, IntrinsicRewardWrapper
+from sb3_ext import RNDDQN, ApproxRNDDQN, BootstrappedDQN, IntrinsicRewardWrapper, make_agent
 from sb3_ext.cli import main
+from sb3_ext.values.learners import CompiledLearner
 
 
 def train_from_the_command_line(folder, agent, *flags):
@@ -63,3 +67,31 @@ def test_an_ensembles_coefficients_reach_its_parts_from_the_command_line(tmp_pat
     buffer = model.replay_buffer
     used = model.q_net.prior_scale, model.config.prior_l2, buffer.mask_prob, buffer.reward_noise
     assert used == tuple(values.values())
+
+
+SHORT = {"learning_starts": 10, "train_freq": 1, "batch_size": 4}
+
+
+@pytest.mark.skipif("dtype" not in inspect.signature(gym.spaces.Discrete).parameters, reason="too old")
+@pytest.mark.parametrize("dtype", [np.int32, np.uint8])
+@pytest.mark.parametrize(
+    ("agent", "settings"),
+    [("approx-rnd", SHORT), ("icm", SHORT), ("ppo", {"n_steps": 10, "batch_size": 10}), ("ucb", {})],
+)
+def test_actions_have_their_spaces_type(agent, settings, dtype):
+    space, sent = gym.spaces.Discrete(2, dtype=dtype), []
+    env = gym.wrappers.TransformAction(gym.make("CartPole-v1"), lambda a: sent.append(a) or int(a), space)
+    sent.append(make_agent(agent, env, **settings).learn(20).predict(env.reset()[0])[0])
+    assert len(sent) == 21 and all(action in space for action in sent)
+
+
+@pytest.mark.parametrize(
+    "register",
+    [register_optimizer_step_pre_hook, register_optimizer_step_post_hook, register_module_forward_hook],
+)
+def test_a_hook_on_all_optimisers_or_modules_is_called_while_it_lasts(register):
+    model, called = make_agent("bsp", "CartPole-v1", n_members=2, **SHORT), []
+    with register(lambda part, *_: called.append(part)):
+        model.learn(20)
+    assert max(map(called.count, [model.policy.optimizer, model.q_net.q_net[0]])) >= model._n_updates == 10
+    assert type(model.learn(1).loop.main.learner) is CompiledLearner

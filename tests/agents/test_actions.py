@@ -126,7 +126,7 @@ def test_predict_honours_masks_when_greedy_when_random_and_when_given_none(small
     assert evaluate_policy(model, Monitor(Strict(spaces.Discrete(4), "method")), 2)[0] > 0
     model.exploration_rate = 1.0
     assert {model.predict(states[0], action_masks=[1, 0, 0, 1])[0].item() for _ in range(50)} == {0, 3}
-    with pytest.warns(UserWarning, match="give predict action_masks"):
+    with pytest.warns(UserWarning, match="Give predict action_masks"):
         model.predict(np.zeros(4, "f"))
 
 
