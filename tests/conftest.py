@@ -43,9 +43,7 @@ gym.register("Fatal-v0", Fatal)
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--all-seeds", action="store_true", help="run tests/answers on all three reporting seeds"
-    )
+    parser.addoption("--all-seeds", action="store_true", help="run tests/answers on all five reporting seeds")
 
 
 @pytest.fixture

@@ -10,7 +10,6 @@ from sb3_ext.compiled.batch import Batch
 from sb3_ext.compiled.hashing import ABSENT, HashMap, Random, find, put, remove
 from sb3_ext.replay.buffer import TransitionBuffer
 from sb3_ext.replay.episodes import Episodes
-from sb3_ext.replay.reward_averages import RewardAverages
 from sb3_ext.replay.samplers import RECENT_STEPS, Sampler, draw_sequences
 from sb3_ext.values.n_step import n_step_returns, windows
 
@@ -39,7 +38,7 @@ def by_observation(samples):
 def draw(buffer, count, **shares):
     batch, episodes = (
         Batch(count, 1, buffer.layout.heads),
-        Episodes(buffer.ring, 0.0, True, RewardAverages(0, 0)),
+        Episodes(buffer.ring, interrupts=True),
     )
     draw_sequences(Sampler(random=Random(0), **shares), episodes, batch)
     return batch.indices

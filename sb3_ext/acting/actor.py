@@ -26,19 +26,25 @@ JITTER = 0.25
 class Actor(Struct):
     """Each env takes the legal action with the best score:
 
-        task_weight Q_task[member] + beta (Q_novel + optimism - repeat_penalty N)
+        task_weight Q_task[estimate] + beta (Q_explore[member] + optimism - loop_penalty N)
 
-    N counts this action in this very state, in this episode. A term that an agent lacks stays zero.
+    Q_explore is Q_novel or an ensemble. N counts this action in this very state, in this episode. A term that
+    an agent lacks stays zero. An env that ``is_greedy`` acts as ``predict`` does, on
+
+        Q_task[estimate] - repeat_penalty N
     """
 
     heads: Indices
     random: Random
-    is_training: bool  # it then jitters N, and breaks ties at random and not for the first
     task_weight: float = 1.0
-    repeat_penalty: float = 0.0
+    loop_penalty: float = 0.0
     # For each env's episode:
+    is_greedy: Flags  # if not, it jitters N, and breaks ties at random and not for the first
+    repeat_penalties: Doubles
+    estimates: Indices
     members: Indices
     betas: Doubles
+    exploits: Flags  # whether it may be given to a trial
     explores: Flags  # whether it may spend steps on holding an action
     surveys: Flags  # whether it makes forced tries
     trail: IndexCube  # each step's state and then its action, in a ring
@@ -48,20 +54,21 @@ class Actor(Struct):
     memory: Matrix
     legal: FlagTable
     task_values: Cube
-    novelty_values: Matrix
+    exploring_values: Cube
     optimism: Matrix
     actions: IndexTable  # one output of each head
 
     def __init__(
-        self, n_envs: int, n_members: int, heads: np.ndarray, random: Random, trail_steps: int = TRAIL_STEPS
+        self, n_envs: int, heads: np.ndarray, random: Random, trail_steps: int = TRAIL_STEPS
     ) -> None:
-        super().__init__(heads=heads, random=random, betas=np.ones(n_envs))
-        self.members, self.lengths, self.states = np.zeros((3, n_envs), np.int64)
-        self.explores, self.surveys = np.zeros((2, n_envs), bool)
+        super().__init__(heads=heads, random=random, betas=np.ones(n_envs), repeat_penalties=np.zeros(n_envs))
+        self.estimates, self.members, self.lengths, self.states = np.zeros((4, n_envs), np.int64)
+        self.is_greedy, self.explores, self.surveys = np.zeros((3, n_envs), bool)
+        self.exploits = np.ones(n_envs, bool)
         self.trail = np.zeros((n_envs, trail_steps, len(heads)), np.int64)
         self.legal = np.ones((n_envs, heads[-1]), bool)
-        self.task_values = np.zeros((n_envs, n_members, heads[-1]), F)
-        self.novelty_values, self.optimism = np.zeros((2, n_envs, heads[-1]), F)
+        self.task_values, self.exploring_values = np.zeros((2, n_envs, 1, heads[-1]), F)
+        self.optimism = np.zeros((n_envs, heads[-1]), F)
         self.actions = np.zeros((n_envs, len(heads) - 1), np.int64)
 
 
@@ -79,15 +86,21 @@ def repeats_of(actor: Actor, env: int) -> Doubles:
 @kernel
 def scores_of(actor: Actor, env: int) -> Doubles:
     """Each output's score."""
-    repeats = repeats_of(actor, env) if actor.repeat_penalty else np.zeros(actor.legal.shape[1])
+    penalty = actor.repeat_penalties[env] if actor.is_greedy[env] else actor.loop_penalty
+    repeats = repeats_of(actor, env) if penalty else np.zeros(actor.legal.shape[1])
+    task, exploring = (
+        actor.task_values[env, actor.estimates[env]],
+        actor.exploring_values[env, actor.members[env]],
+    )
     scores = np.empty(len(repeats))
     for a in range(len(scores)):
-        if actor.is_training and repeats[a]:
+        if actor.is_greedy[env]:
+            scores[a] = task[a] - penalty * repeats[a]
+            continue
+        if repeats[a]:
             repeats[a] *= 1 + JITTER * (2 * uniform(actor.random) - 1)
-        novelty = actor.novelty_values[env, a] + actor.optimism[env, a] - actor.repeat_penalty * repeats[a]
-        scores[a] = (
-            actor.task_weight * actor.task_values[env, actor.members[env], a] + actor.betas[env] * novelty
-        )
+        novelty = exploring[a] + actor.optimism[env, a] - penalty * repeats[a]
+        scores[a] = actor.task_weight * task[a] + actor.betas[env] * novelty
     return scores
 
 
@@ -101,7 +114,7 @@ def choose_greedily(actor: Actor) -> None:
             for a in range(actor.heads[head], actor.heads[head + 1]):
                 if actor.legal[env, a] and (best < 0 or scores[a] > scores[best]):
                     best, n_tied = a, 1
-                elif actor.legal[env, a] and actor.is_training and scores[a] == scores[best]:
+                elif actor.legal[env, a] and not actor.is_greedy[env] and scores[a] == scores[best]:
                     n_tied += 1
                     best = a if uniform(actor.random) * n_tied < 1 else best
             actor.actions[env, head] = best

@@ -1,4 +1,4 @@
-"""The three ways in which training leaves the best-scoring action: holds, forced tries and epsilon."""
+"""The ways in which training leaves the best-scoring action: holds, habits, forced tries and epsilon."""
 
 import numpy as np
 
@@ -12,11 +12,14 @@ from sb3_ext.replay.ring import Ring, has_terminated, pair_key
 SHORTEST_HOLD, LONGEST_HOLD = 4, 100
 # The chance of holding the action whose hold was last followed by a change.
 REUSE_CHANCE = 0.5
+# The share of the episodes with forced tries that also have habits.
+HABIT_CHANCE = 0.5
 NONE = -1
 
 
 class Detours(Struct):
     epsilon: float
+    holds: bool = True  # whether there are any
     forced_tries: float  # 0 while there are none
     # For each env's holds:
     idle: FlagTable  # the outputs that have left the present state as it was
@@ -24,6 +27,7 @@ class Detours(Struct):
     held: IndexTable  # the last action held in the present state
     led_somewhere: IndexTable
     # For each env's episode:
+    habits_left: Indices
     n_steps: Indices
     n_finds: Indices  # of new state-action pairs
     n_forced: Indices
@@ -34,7 +38,14 @@ class Detours(Struct):
         self.steps_left, self.n_steps, self.n_finds, self.n_forced = np.zeros(
             (4, len(actor.actions)), np.int64
         )
+        self.habits_left = np.zeros_like(self.n_steps)
         self.held, self.led_somewhere = np.full((2, *actor.actions.shape), NONE, np.int64)
+
+
+@part
+def _duration(actor: Actor) -> int:
+    """n steps or more with chance 4 / n, after Dabney et al. (2020)."""
+    return min(int(SHORTEST_HOLD / (1 - uniform(actor.random))), LONGEST_HOLD)
 
 
 @kernel
@@ -42,6 +53,9 @@ def begin_episode(actor: Actor, detours: Detours, env: int) -> None:
     actor.lengths[env] = detours.n_steps[env] = detours.n_finds[env] = detours.n_forced[env] = 0
     detours.idle[env].fill(False)
     detours.steps_left[env], detours.held[env, 0] = 0, NONE
+    may_have_habits = detours.holds and detours.forced_tries > 0 and actor.surveys[env]
+    has_habits = may_have_habits and uniform(actor.random) < HABIT_CHANCE
+    detours.habits_left[env] = _duration(actor) if has_habits else 0
 
 
 @part
@@ -55,15 +69,14 @@ def _hold(actor: Actor, detours: Detours, env: int) -> bool:
     """Hold a random action for a while, once no action has changed the state. Returns whether it does.
 
     The agent may then be among states that look alike, where only repeating an action gets it anywhere and
-    a penalty on repeats would forbid that. A hold lasts n steps or more with chance 4 / n, after Dabney et
-    al. (2020), or until the state changes.
+    a penalty on repeats would forbid that. A hold ends early if the state changes.
     """
     is_stuck = not detours.steps_left[env]
     for a in range(actor.legal.shape[1]):
         is_stuck &= detours.idle[env, a] or not actor.legal[env, a]
     if is_stuck:
         detours.idle[env].fill(False)  # so that every action is tried again wherever the hold leads
-        detours.steps_left[env] = min(int(SHORTEST_HOLD / (1 - uniform(actor.random))), LONGEST_HOLD)
+        detours.steps_left[env] = _duration(actor)
         choose_randomly(actor, env)
         reuses = detours.led_somewhere[env, 0] != NONE and uniform(actor.random) < REUSE_CHANCE
         _copy(detours.led_somewhere if reuses else actor.actions, detours.held, env)
@@ -73,6 +86,26 @@ def _hold(actor: Actor, detours: Detours, env: int) -> bool:
     if detours.steps_left[env]:
         _copy(detours.held, actor.actions, env)
     return detours.steps_left[env] > 0
+
+
+@part
+def _keep_habit(actor: Actor, detours: Detours, env: int) -> bool:
+    """Do again what this episode last did in this state, unless that did nothing. Returns whether it does.
+
+    This holds a whole policy, as crossing states that look alike by turns needs.
+    """
+    trail, length = actor.trail[env], actor.lengths[env]
+    for back in range(1, 1 + min(length, len(trail)) * (detours.habits_left[env] > 0)):
+        step = trail[(length - back) % len(trail)]
+        if step[0] == actor.states[env]:
+            for output in step[1:]:
+                if back == 1 or not actor.legal[env, output]:
+                    return False
+            for head in range(actor.actions.shape[1]):
+                actor.actions[env, head] = step[1 + head]
+            detours.habits_left[env] -= 1
+            return True
+    return False
 
 
 @part
@@ -103,7 +136,11 @@ def choose(actor: Actor, detours: Detours, ring: Ring) -> None:
     """Fill in the actions that training takes."""
     choose_greedily(actor)
     for env in range(len(actor.actions)):
-        is_holding = actor.explores[env] and _hold(actor, detours, env)
+        detours.was_forced[env] = False
+        if actor.is_greedy[env]:
+            continue
+        is_holding = detours.holds and actor.explores[env] and _hold(actor, detours, env)
+        is_holding = is_holding or _keep_habit(actor, detours, env)
         may_force = detours.forced_tries > 0 and actor.surveys[env] and not is_holding
         detours.was_forced[env] = may_force and _force(actor, ring, env, detours.forced_tries)
         if uniform(actor.random) < detours.epsilon:

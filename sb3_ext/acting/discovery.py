@@ -1,4 +1,4 @@
-"""What an agent has found out about its task, such as whether new state-action pairs still turn up."""
+"""Whether new state-action pairs still turn up."""
 
 from typing import Any
 
@@ -16,30 +16,22 @@ LEAST_GROWTH = 0.01
 class Discovery(Part):
     """Counts finds, and compares the count each time that the steps have doubled.
 
-    :ivar has_repeats: whether some episode has tried a pair twice
-    :ivar has_partial_view: whether a partial view has been found to lead the agent into loops
-    :ivar trust: the episodes', kept here for ``predict``, which has no buffer
+    :ivar n_single_steps: how many of the ``n_episodes`` were one step long
     """
 
-    SAVED = (
-        "steps",
-        "finds",
-        "next_check",
-        "finds_at_check",
-        "has_dried_up",
-        "has_repeats",
-        "has_partial_view",
-        "trust",
-    )
+    SAVED = ("n_episodes", "n_single_steps", "steps", "finds", "next_check", "finds_at_check", "has_dried_up")
 
     def __init__(self, experience: Experience, detours: Detours) -> None:
         self.experience, self.detours = experience, detours
         self.steps, self.finds, self.next_check, self.finds_at_check = 0, 0, FIRST_CHECK, 0
-        self.has_dried_up = self.has_repeats = self.has_partial_view = False
-        self.trust = 1.0
+        self.has_dried_up, self.n_episodes, self.n_single_steps = False, 0, 0
 
     def start(self, sample: Any, indices: np.ndarray) -> None:
         self.count(len(indices), self.experience.ring.pairs.n)
+
+    def end_episodes(self, envs: np.ndarray) -> None:
+        self.n_episodes += len(envs)
+        self.n_single_steps += self.detours.n_steps[envs].tolist().count(1)
 
     def begin_episodes(self, envs: np.ndarray) -> None:
         for env in envs.tolist():
@@ -52,16 +44,6 @@ class Discovery(Part):
             self.has_dried_up = self.finds <= (1 + LEAST_GROWTH) * self.finds_at_check
             self.next_check, self.finds_at_check = 2 * self.steps, self.finds
 
-    @property
-    def is_well_tried(self) -> bool:
-        """Whether replay holds a fair record of a task with nothing new, and no sign of a partial view."""
-        return (
-            self.has_dried_up and not self.has_partial_view and 2 * self.experience.ring.n_stored > self.steps
-        )
-
     def tune(self) -> None:
-        loops = self.experience.episodes.loops
-        self.has_repeats |= loops.n_repeats > 0
-        self.has_partial_view |= loops.are_to_blame
-        self.trust = self.experience.episodes.trust
+        self.detours.holds = self.experience.config.hold_actions
         self.detours.forced_tries = self.experience.config.forced_tries if self.has_dried_up else 0.0

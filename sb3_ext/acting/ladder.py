@@ -70,6 +70,7 @@ class Ladder(Part):
         for env, rung in enumerate(self.rungs.tolist()):
             is_shielded = self.detours.forced_tries and 0 < rung == len(betas) - 1
             self.actor.betas[env] = betas[rung] * (SHARE_OF_RETRIES if is_shielded else 1.0)
+            self.actor.exploits[env] = rung == len(betas) - 1
             self.actor.explores[env], self.actor.surveys[env] = rung < len(betas) - 1, rung == len(betas) - 2
 
     def end_episodes(self, envs: np.ndarray) -> None:
@@ -95,6 +96,7 @@ class Ladder(Part):
             others = np.bincount(self.rungs, minlength=len(self.steps))
             others[self.rungs[env]] -= 1
             self.rungs[env] = (self.ahead + others * max(self.detours.n_steps[env], 1)).argmin()
+        self.tune()
 
     def log(self, record: Record) -> None:
         for beta, taken in zip(self.config.betas, self.steps.tolist(), strict=True):

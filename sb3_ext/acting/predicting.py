@@ -11,13 +11,20 @@ from stable_baselines3.common.utils import obs_as_tensor
 from torch.utils._pytree import tree_map
 
 from sb3_ext.acting.actor import Actor, choose_greedily, choose_randomly, remember, repeats_of
+from sb3_ext.acting.candidates import Candidate, Evidence
+from sb3_ext.acting.discovery import Discovery
 from sb3_ext.acting.masks import Masks
 from sb3_ext.compiled.hashing import Random
 from sb3_ext.compiled.table import as_rows
 from sb3_ext.networks.tensors import flatten_inputs, to_device
 from sb3_ext.observations import id_of
 from sb3_ext.replay.denoise import Denoiser
+from sb3_ext.replay.experience import Experience
 from sb3_ext.replay.memories import TRAIL_STEPS, advance, recurrence_of, set_counts, summarise
+
+UNLIKELY = 1e-4
+# An id in the state loses these, so that a float64 holds it exactly, as JSON may.
+SPARE_BITS = 12
 
 State = tuple[np.ndarray, ...]
 """Empty, or the actor's ``trail``, ``lengths`` and ``memory``."""
@@ -39,10 +46,13 @@ def inspect(
 
 
 class Predictor:
-    """:param value: the agent's ``MainValue``"""
+    """It follows the candidate that the ``evidence`` favours."""
 
-    def __init__(self, value: Any, masks: Masks) -> None:
-        self.value, self.masks, self.policy, self.experience = value, masks, value.policy, value.experience
+    def __init__(
+        self, policy: Any, experience: Experience, masks: Masks, evidence: Evidence, discovery: Discovery
+    ) -> None:
+        self.policy, self.experience, self.masks, self.evidence = policy, experience, masks, evidence
+        self.discovery, self._n_unclaimed = discovery, 0
         self._unclaimed: State | None = None  # what the last call returned, if it was given no state
 
     def __call__(
@@ -54,28 +64,34 @@ class Predictor:
         keys = self.experience.buffer.codec.encode(_arrays(tensors))
         given = self._recovered(episode_start) if policy.memory and state is None else state
         actor = self._resumed(len(keys), given, episode_start)
-        is_carried, denoiser = bool(actor.repeat_penalty or policy.memory), self.experience.denoiser
+        candidate = self.evidence.choice()
+        is_carried, denoiser = candidate.avoids_repeats or policy.memory, self.experience.denoiser
+        actor.repeat_penalties[:] = candidate.avoids_repeats and self.experience.config.repeat_penalty
+        if not (given or _all_start(episode_start)):  # the caller may never give a state
+            candidate = self.evidence.choice(has_state=False)
         if is_carried:
-            actor.states[:] = [id_of(key if denoiser is None else denoiser(key)) for key in keys]
+            actor.states[:] = [
+                id_of(key if denoiser is None else denoiser(key)) >> SPARE_BITS for key in keys
+            ]
         masks.for_predict(_arrays(tensors), keys, action_masks, actor.legal)
-        self._choose(actor, tensors, epsilon)
+        self._choose(actor, candidate, tensors, epsilon)
         for env in range(len(keys) if is_carried else 0):
             remember(actor, env)
         carried = (actor.trail, actor.lengths, actor.memory) if is_carried else ()
         self._unclaimed = carried if state is None else None
+        self._n_unclaimed = (self._n_unclaimed + 1) * (state is None)
         actions = masks.layout.actions(actor.actions)
         return actions if is_batch else actions[0, ...], carried
 
     @th.no_grad()
-    def _choose(self, actor: Actor, tensors: Any, epsilon: float) -> None:
+    def _choose(self, actor: Actor, candidate: Candidate, tensors: Any, epsilon: float) -> None:
         """Fill in the actions, and take this step into any memory."""
         policy, envs = self.policy, range(len(actor.actions))
         rule: Any = policy.memory and recurrence_of(policy.memory_layout)
         for env in envs if rule else ():
             set_counts(rule, actor.memory[env], repeats_of(actor, env))
-        actor.task_values[:, 0] = (
-            policy.greedy_net(tensors, to_device(actor.memory, policy.device)).cpu().numpy()
-        )
+        memory = to_device(actor.memory, policy.device)
+        actor.task_values[:, 0] = policy.greedy_net(tensors, memory, candidate.is_hurried).cpu().numpy()
         choose_greedily(actor)
         if epsilon and np.random.rand() < epsilon:
             actor.random = Random(np.random.randint(2**31))  # training's own must not notice
@@ -89,9 +105,12 @@ class Predictor:
 
     def _recovered(self, episode_start: Any) -> State | None:
         """A caller that says an episode goes on, but drops its state, gets the last call's."""
-        if not self._unclaimed or (episode_start is not None and np.all(episode_start)):
+        if not self._unclaimed or _all_start(episode_start):
             return None
         has_flags = episode_start is not None
+        single = self.discovery.n_single_steps / max(self.discovery.n_episodes, 1)
+        if not has_flags and single**self._n_unclaimed > UNLIKELY:
+            return None  # each of those episodes may have been one step long
         outcome = "the last call's is used in its place" if has_flags else "it acts as at an episode's start"
         warnings.warn(
             f"this model has memory, but predict was not given back its state, so {outcome}", stacklevel=4
@@ -104,17 +123,19 @@ class Predictor:
         fresh = np.zeros((n_envs, 0, len(heads)), np.int64), np.zeros(n_envs, np.int64), empty
         if state and [_fixed_axes(part) for part in state] != [_fixed_axes(part) for part in fresh]:
             raise ValueError(f"state must be None, or what predict last returned for these {n_envs} envs")
-        trail, lengths, memory = state or fresh
+        # A state that has been through JSON holds lists, or wider numbers.
+        trail, lengths, memory = map(np.asarray, state or fresh, (part.dtype for part in fresh))
         if episode_start is not None:
             lengths = np.where(np.ravel(episode_start), 0, lengths)
-        actor = Actor(n_envs, 1, heads, self.experience.random, min(lengths.max() + 1, TRAIL_STEPS))
+        actor = Actor(n_envs, heads, self.experience.random, min(lengths.max() + 1, TRAIL_STEPS))
         kept = trail[:, : actor.trail.shape[1]]
         actor.trail[:, : kept.shape[1]], actor.lengths[:] = kept, lengths
-        actor.memory, actor.repeat_penalty = (
-            np.where(lengths[:, None] > 0, memory, empty),
-            self.value.repeat_penalty,
-        )
+        actor.memory, actor.is_greedy[:] = np.where(lengths[:, None] > 0, memory, empty), True
         return actor
+
+
+def _all_start(episode_start: Any) -> bool:
+    return episode_start is not None and bool(np.all(episode_start))
 
 
 def _fixed_axes(part: Any) -> tuple[int, ...]:

@@ -2,24 +2,22 @@
 
 import numpy as np
 
-from sb3_ext.acting.actor import Actor
 from sb3_ext.parts import Part
-
-# One episode in this many makes ``forced_tries``.
-SURVEY_INTERVAL = 3
 
 
 class Turns(Part):
-    """Taking turns gives each member the longest time to learn from its last episode before its next."""
+    """Taking turns gives each member the longest time to learn from its last episode before its next.
+
+    :param members: each env's member, which this fills in
+    :param explores: whether each env's episode uses up a turn
+    """
 
     SAVED = ("taken",)
 
-    def __init__(self, actor: Actor) -> None:
-        self.actor, self.taken = actor, 0
+    def __init__(self, n_members: int, members: np.ndarray, explores: np.ndarray) -> None:
+        self.n_members, self.members, self.explores, self.taken = n_members, members, explores, 0
 
     def begin_episodes(self, envs: np.ndarray) -> None:
-        actor = self.actor
         for env in envs.tolist():
-            actor.members[env] = self.taken % actor.task_values.shape[1]
-            self.taken += 1
-            actor.surveys[env] = self.taken % SURVEY_INTERVAL == 0
+            self.members[env] = self.taken % self.n_members
+            self.taken += self.explores.item(env)

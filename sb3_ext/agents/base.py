@@ -25,6 +25,7 @@ from sb3_ext.acting.masks import Masks
 from sb3_ext.acting.predicting import Predictor, State, inspect
 from sb3_ext.agents import building, files, live_settings, validation
 from sb3_ext.agents.config import SETTINGS, names_read_by
+from sb3_ext.agents.diagnostics import diagnose
 from sb3_ext.agents.loop import Loop
 from sb3_ext.agents.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_ext.agents.stock_policies import STOCK_POLICIES, adopt_stock_subclass
@@ -33,6 +34,7 @@ from sb3_ext.compiled.hashing import Random
 from sb3_ext.last_observations import keep_last_observations, keep_raw_last_observations
 from sb3_ext.observations import check_observation_space, stored_size
 from sb3_ext.replay.buffer import TransitionBuffer
+from sb3_ext.storage.candidates import keep_lone_ensemble
 from sb3_ext.storage.migrations import MODEL_FORMAT, upgrade_parameters, upgrade_settings
 
 # Updates between two looks for what a callback may have changed, such as a new layer or hook.
@@ -65,7 +67,7 @@ class BaseDQN(DQN):
         "MultiInputPolicy": MultiInputPolicy,
     }
     FAMILY: ClassVar[str] = "BaseDQN"
-    REVISION: ClassVar[int] = 4  # raised when the same settings learn differently, to outdate finished runs
+    REVISION: ClassVar[int] = 5  # raised when the same settings learn differently, to outdate finished runs
     OTHER_ARGUMENTS: ClassVar[list[str]] = names_read_by([])  # what ``settings`` may hold
     STRUCTURE: ClassVar[tuple[str, ...]] = ()  # the recipe's own arguments, which decide its parts
     policy: MlpPolicy
@@ -208,7 +210,7 @@ class BaseDQN(DQN):
         live_settings.resume_epsilon(self)
         loop, self._kept = building.build_loop(self, self._random, self._assemble)
         vars(self).update(self._kept, loop=loop)
-        self._predictor = Predictor(loop.main, self.masks)
+        self._predictor = Predictor(self.policy, loop.experience, self.masks, loop.evidence, loop.discovery)
 
     def set_random_seed(self, seed: int | None = None) -> None:
         super().set_random_seed(seed)
@@ -236,6 +238,10 @@ class BaseDQN(DQN):
             data, parameters = vars(self), copy.deepcopy(load_path_or_dict)
         else:
             data, parameters, _ = load_from_zip_file(load_path_or_dict, device=device)  # type: ignore[assignment]
+        if keep_lone_ensemble(parameters, self):
+            for name in self._kept:
+                del vars(self)[name]
+            self._setup_model()
         upgrade_parameters(parameters, data, self)
         parameters = dict(sorted(parameters.items(), key=lambda item: item[0] != "policy"))  # parts read it
         super().set_parameters(parameters, exact_match, device)
@@ -250,7 +256,7 @@ class BaseDQN(DQN):
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         modules, tensors = super()._get_torch_save_params()
-        return [*modules, *["policy.novelty_optimizer"] * self.policy.novelty, *self._kept], tensors
+        return [*modules, *(f"policy.{name}" for name in self.policy.other_optimizers), *self._kept], tensors
 
     # Asking a model
 
@@ -279,10 +285,12 @@ class BaseDQN(DQN):
         It takes one observation or a batch, as ``predict`` does, and gives (..., actions). An ensemble's is
         the members' mean. With ``two_values=False`` it holds any bonus too.
         """
-        return self._member_returns(observation).mean(axis=-2)
+        outputs = self._inspect(self.policy.greedy_net.member_values, observation)
+        return self.loop.main.as_returns(outputs).mean(axis=-2)
 
-    def _member_returns(self, observation: Any) -> np.ndarray:
-        return self.loop.main.as_returns(self._inspect(self.policy.greedy_net.member_values, observation))
+    def diagnostics(self) -> dict[str, Any]:
+        """What training has found, and any ``"warnings"``, in a form that JSON can hold. See ``diagnose``."""
+        return diagnose(self.loop, self.steps_seen)
 
     def _inspect(
         self, function: Callable[[Any], th.Tensor], observation: Any, denoise: bool = False
@@ -304,7 +312,7 @@ class BaseDQN(DQN):
         steps = math.ceil(check_number("total_timesteps", total_timesteps, 0))
         name = tb_log_name or type(self).__name__
         # The kernels call BLAS, which torch.set_num_threads would not otherwise reach.
-        with _blas().limit(limits=th.get_num_threads()), self.loop.main.averaging.training(is_offline=False):
+        with _blas().limit(limits=th.get_num_threads()), self.loop.averaging.training(is_offline=False):
             try:
                 super().learn(steps, callback, log_interval, name, reset_num_timesteps, progress_bar)
             finally:
@@ -412,7 +420,7 @@ class BaseDQN(DQN):
     def _on_step(self) -> None:
         self._n_calls += 1
         if self._n_calls % max(self.target_update_interval // self.n_envs, 1) == 0:
-            self.loop.main.learner.update_target(self.tau)
+            self.loop.update_targets(self.tau)
         done = (self.steps_seen - self.schedule_start) / max(self.first_budget, 1)
         self.exploration_rate = self.exploration_schedule(1 - done)
         self.logger.record("rollout/exploration_rate", self.exploration_rate)
@@ -423,7 +431,7 @@ class BaseDQN(DQN):
         if self._is_learning:
             self._train(gradient_steps, batch_size)
             return
-        with self.loop.main.averaging.training(is_offline=True):
+        with self.loop.averaging.training(is_offline=True):
             self._refresh()
             self._train(gradient_steps, batch_size)
 
@@ -440,7 +448,7 @@ class BaseDQN(DQN):
         for _ in range(gradient_steps):
             self._n_updates += 1
             totals = list(map(float.__add__, totals, self.loop.update(batch_size, self._n_updates)))
-        validation.check_loss(sum(totals), self.num_timesteps)
+        validation.check_loss(sum(totals), self.num_timesteps, self.replay_buffer)
         record("train/n_updates", self._n_updates, exclude="tensorboard")
         for value, total in zip(values, totals, strict=True):
             record(value.LOSS, total / max(gradient_steps, 1))

@@ -10,8 +10,9 @@ from torch import nn
 
 from gym_hardexplore.checks import check_flag, plain_data, shows_inherited_arguments, without_numpy
 from sb3_ext.acting.ladder import Ladder
+from sb3_ext.acting.trials import Trials
 from sb3_ext.agents.base import BaseDQN
-from sb3_ext.agents.config import BONUS, NOVELTY, PUBLISHED, TASK, names_read_by
+from sb3_ext.agents.config import BONUS, LADDER, NOVELTY, PUBLISHED, TASK, names_read_by
 from sb3_ext.agents.loop import Loop
 from sb3_ext.bonuses.approx_rnd import ApproxRND
 from sb3_ext.bonuses.base import Bonus
@@ -27,12 +28,11 @@ from sb3_ext.values.task import TaskValue
 # What an agent otherwise adds to its bonus.
 ALONE = {
     "loop_penalty": 0.0,
-    "revisit_penalty": 0.0,
     "first_visits_only": False,
     "denoise": False,
     "forced_tries": 0.0,
 }
-NO_BONUS = {"loop_penalty": 0.0, "distinct_fraction": 0.0, "forced_tries": 0.0}
+NO_BONUS = {"loop_penalty": 0.0, "distinct_fraction": 0.0, "forced_tries": 0.0, "trial_share": 0.2}
 APPROX_RND = {"k": 4, "n_replayed": 1}
 # Larger observations cost more to learn from, so they get fewer updates, and are easier to overfit to.
 # The decay is a trade: it helps where most inputs are distractions, and costs a little where all matter.
@@ -66,15 +66,15 @@ class BonusDQN(BaseDQN):
         (0.001 for E3B)
     :param two_values: False is the published algorithms' one Q for both reward and bonus, with one-step
         returns and no advantage learning. Its bonus pays for not ending an episode
-    :param bonus_alone: add nothing to the bonus: no ``loop_penalty``, ``revisit_penalty``,
-        ``first_visits_only``, ``denoise`` or ``forced_tries``
+    :param bonus_alone: add nothing to the bonus: no ``loop_penalty``, ``first_visits_only``,
+        ``denoise`` or ``forced_tries``
     :param scale_with_reward: weigh exploration against the largest reward seen, not against a reward of 1.
         With one value, it multiplies ``action_coef``, ``bootstrap_coef`` and ``loop_penalty`` if above 1
     :param thompson: act on one of approximate RND's k signed errors for a whole episode, not on b
     """
 
     FAMILY = "BonusDQN"
-    OTHER_ARGUMENTS: ClassVar[list[str]] = names_read_by([TASK, NOVELTY, BONUS])
+    OTHER_ARGUMENTS: ClassVar[list[str]] = names_read_by([TASK, LADDER, NOVELTY, BONUS])
     STRUCTURE = ("two_values", "bonus_alone")
 
     def __init__(
@@ -147,7 +147,7 @@ class BonusDQN(BaseDQN):
     def _readers(self) -> list[str]:
         if not self.two_values:
             return [BONUS]
-        return [BONUS, TASK, NOVELTY] if self.has_novelty else [BONUS, TASK]
+        return [BONUS, TASK, LADDER, NOVELTY] if self.has_novelty else [BONUS, TASK]
 
     def _defaults(self) -> dict[str, Any]:
         defaults: dict[str, Any] = {}
@@ -159,7 +159,9 @@ class BonusDQN(BaseDQN):
         return defaults if self.two_values else defaults | PUBLISHED
 
     def _policy_defaults(self) -> dict[str, Any]:
-        return {"smoothed": True, "optimizer_kwargs": {"eps": 1e-6}} if self.two_values else {}
+        return (
+            {"smoothed": True, "hurried": True, "optimizer_kwargs": {"eps": 1e-6}} if self.two_values else {}
+        )
 
     def _networks(self) -> dict[str, Any]:
         return {"two_values": self.two_values, "novelty": self.has_novelty}
@@ -175,12 +177,14 @@ class BonusDQN(BaseDQN):
             loop.assemble(one := NStepValue(experience, policy, actor, bonus), bonus=bonus)
             return kept | {"optimism": one}
         task = TaskValue(experience, policy, actor, loop.discovery, RewardScale(), favours_rare=bonus is None)
+        trials = Trials(experience, actor, loop.detours, task, loop.evidence)
         if bonus is None:
             actor.explores[:] = actor.surveys[:] = True
-            loop.assemble(task)
+            loop.assemble(task, trials=trials)
             return {"reward_scale": task.scale}
         ladder = Ladder(experience, actor, loop.detours)
-        loop.assemble(task, [NoveltyValue(experience, policy, actor, loop.discovery, bonus)], bonus, ladder)
+        novelty = NoveltyValue(experience, policy, actor, loop.discovery, bonus)
+        loop.assemble(task, novelty, bonus, [ladder], trials)
         return kept | {"reward_scale": task.scale, "ladder": ladder}
 
     def _make_bonus(self, loop: Loop) -> Optimism:

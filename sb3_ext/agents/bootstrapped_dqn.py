@@ -1,5 +1,6 @@
 """The recipe of bootstrapped ensembles with random priors (Osband et al. 2016, 2018, 2019)."""
 
+import copy
 from typing import Any, ClassVar
 
 import numpy as np
@@ -8,86 +9,82 @@ from stable_baselines3.common.type_aliases import GymEnv
 from torch import nn
 
 from gym_hardexplore.checks import check_flag, shows_inherited_arguments
+from sb3_ext.acting.ladder import Ladder
+from sb3_ext.acting.trials import Trials
 from sb3_ext.acting.turns import Turns
 from sb3_ext.agents.base import BaseDQN
-from sb3_ext.agents.config import AVERAGES, ENSEMBLE, PUBLISHED, TASK, names_read_by
+from sb3_ext.agents.config import ENSEMBLE, LADDER, PUBLISHED, TASK, names_read_by
 from sb3_ext.agents.loop import Loop
+from sb3_ext.agents.registry import merged
 from sb3_ext.networks.layers import LeakyReLU
 from sb3_ext.values.ensemble import EnsembleValue
 from sb3_ext.values.n_step import NStepValue
-from sb3_ext.values.reward_scale import PriorScale
-from sb3_ext.values.value import MainValue
+from sb3_ext.values.reward_scale import PriorScale, RewardScale
+from sb3_ext.values.task import TaskValue
+from sb3_ext.values.value import Value
 
 DEFAULTS = {
     "n_members": 20,
     "prior_scale": 2.0,
-    "tau": 1.0,
-    "target_update_interval": 8,
-    "exploration_final_eps": 0.0,
-    "double_q": True,
     "loop_penalty": 0.4,
-    "cut_trace": 0.0,
+    "betas": (1e4, 0.01),
+    "exploit_share": 0.3,
 }
-NET_ARCH = [32, 32]
-# LayerNorm would make f's own start as large as a prior. Without a prior, that start is all the diversity.
-FIRST_OUTPUTS = 0.1
+UNBOUNDED = {"tau": 1.0, "target_update_interval": 8, "exploration_final_eps": 0.0, "double_q": True}
 # Without momentum, Adam can skip the weights of inputs that are zero (see adam_step). With this eps its
 # steps shrink as the errors do; the target's max would add any jitter up into false optimism.
-ADAM_SETTINGS = {"betas": (0.0, 0.999), "eps": 5e-4}
+MEMBERS = {
+    "net_arch": [32, 32],
+    "activation_fn": LeakyReLU,
+    "optimizer_kwargs": {"betas": (0.0, 0.999), "eps": 5e-4},
+}
+# LayerNorm would make f's own start as large as a prior. Without a prior, that start is all the diversity.
+FIRST_OUTPUTS = 0.1
+# Wide gaps between actions slow a search, so the ensemble has this share of Q_task's ``advantage_coef``.
+GAP_SHARE = 0.5
 # So few numbers mostly mean a control task, whose steps are so short that one action matters little.
 MAX_SHORT_OBSERVATION = 16
-SHORT_OBSERVATIONS = {
-    "n_members": 10,
-    "prior_scale": 0.7,
-    "train_freq": 2,
-    "recent_fraction": 0.0,
-    "n_steps": 16,
-    "cut_trace": 0.8,
-}
-SHORT_OBSERVATION_ADAM = {"eps": 1e-4}
+SHORT_OBSERVATIONS = {"n_members": 10, "prior_scale": 0.7}
+SHORT_CUT_TRACE = 0.8
 
 
 @shows_inherited_arguments
 class BootstrappedDQN(BaseDQN):
-    """An ensemble Q_k = f_k + prior_scale p_k, whose members take turns to act for an episode.
+    """An ensemble Q_k = f_k + prior_scale p_k, whose members take turns to explore for an episode.
 
-    ``Config`` describes the other settings. The defaults differ from the
-    published agent's for these reasons:
+    The priors never leave a member's values, so the ensemble only explores. ``predict`` and ``q_values`` use
+    Q_task, a plain network that learns from the same steps, as in the agents with a bonus.
+
+    ``Config`` describes the other settings. The ensemble differs from the published one for these reasons:
 
     - The target's max feeds on its own errors wherever states share features. So there is LayerNorm,
       and V(s') is clipped to within 3 units of what the rewards seen allow.
     - A prior must be as large as the values at stake, so values are in units of the largest reward.
-    - Small rewards must not outweigh the hope of an unseen one. So while new state-action pairs still turn
-      up, a unit is at least 25 ordinary steps' rewards. Until an ending has paid more than any other step,
-      it is also at least 1, or 15 if steps cost, though never over 150 of the largest reward.
+    - Small rewards must not outweigh the hope of an unseen one. So a unit is at least 25 ordinary steps'
+      rewards. Until an ending has paid more than any other step, it is also at least 1, or 15 if steps cost,
+      though never over 150 of the largest reward.
     - Other members' failures would wipe out a member's optimism, so a sequence's trace stops at an action
-      that the member would not take.
+      that the member would not take, except on short observations.
     - Where a step can be undone, a member would pace on the spot: hence ``loop_penalty`` and advantages.
     - A pair seen once would wait long for each update, so half of the replay is even over distinct pairs.
     - With plain ReLUs some states switch off every unit and keep their error, so ours (32-32) are leaky.
     - Adam has no momentum and a large ``eps``, so that its steps are sparse and shrink with the errors.
     - There is no mask, which in a deterministic task only hides a rare step from some members.
 
-    :param n_members: size of the ensemble. None is 20
+    ``policy_kwargs`` apply to both networks, and those in its ``"ensemble_kwargs"`` to the ensemble alone.
+
+    :param n_members: size of the ensemble. None is 20, or 10 if an observation has at most 16 numbers
     :param prior_scale: weight of each member's frozen random network p_k, whose outputs are about 0.4 units.
-        None is 2
+        None is 2, or 0.7 on such short observations
     :param prior_l2: each member's loss gains prior_l2 |weights - its initial weights|^2
     :param mask_prob: chance that a member learns from a transition
     :param reward_noise: standard deviation of the noise that each member sees on each reward
-    :param bounded: False is the published learner, with one-step returns and values that can diverge
-    :param average_rewards: where one transition has paid different rewards, each member learns from their
-        mean plus its own multiple of their standard error. Otherwise lucky draws set the unit and the best
-        episodes, and drown a distant reward
-    :param train_freq: 2 if an observation has at most 16 numbers. There are then 10 members, ``n_steps``
-        is 16, and ``recent_fraction`` is 0
-    :param cut_trace: 0, or 0.8 on such short observations.
-    :param double_q: it applies only once new state-action pairs have stopped turning up
-    :param advantage_coef: on longer observations, half of it applies until some episode has repeated a step
-    :param loop_cost: it applies only once some episode has done better than another
+    :param bounded: False is the published learner: the ensemble alone, which is then ``q_net``, with one-step
+        returns and values that can diverge. ``predict`` uses the members' mean
     """
 
     FAMILY = "BootstrappedDQN"
-    OTHER_ARGUMENTS: ClassVar[list[str]] = names_read_by([TASK, ENSEMBLE, AVERAGES])
+    OTHER_ARGUMENTS: ClassVar[list[str]] = names_read_by([TASK, LADDER, ENSEMBLE])
     STRUCTURE = ("bounded",)
 
     def __init__(
@@ -117,7 +114,8 @@ class BootstrappedDQN(BaseDQN):
 
     def member_q_values(self, observation: Any) -> np.ndarray:
         """Every member's Q for one observation or a batch: (..., members, actions)."""
-        return self._member_returns(observation)
+        members = self.policy.ensemble[0] if self.loop.explorer else self.policy.greedy_net
+        return self._ensemble.as_returns(self._inspect(members.member_values, observation))
 
     def q_spread(self, observation: Any) -> np.ndarray:
         """The standard deviation of Q over the members: (..., actions)."""
@@ -125,38 +123,69 @@ class BootstrappedDQN(BaseDQN):
 
     def dump_logs(self) -> None:
         if self.warmed_up and self.replay_buffer.size():
-            self.logger.record("exploration/q_spread", self.loop.main.recent_returns().std(1).mean().item())
+            self.logger.record("exploration/q_spread", self._ensemble.recent_returns().std(1).mean().item())
         super().dump_logs()
+
+    @property
+    def _ensemble(self) -> Value:
+        return self.loop.explorer or self.loop.main
 
     @property
     def _is_short(self) -> bool:
         return spaces.flatdim(self.observation_space) <= MAX_SHORT_OBSERVATION
 
     def _readers(self) -> list[str]:
-        return [ENSEMBLE, TASK, AVERAGES] if self.bounded else [ENSEMBLE]
+        return [ENSEMBLE, TASK, LADDER] if self.bounded else [ENSEMBLE]
 
     def _defaults(self) -> dict[str, Any]:
-        own = {"average_rewards": True} if self.bounded else PUBLISHED | {"scale_with_reward": False}
+        own = {} if self.bounded else UNBOUNDED | PUBLISHED | {"scale_with_reward": False}
         return DEFAULTS | (SHORT_OBSERVATIONS if self._is_short else {}) | own
 
     def _policy_defaults(self) -> dict[str, Any]:
-        adam = ADAM_SETTINGS | (SHORT_OBSERVATION_ADAM if self._is_short else {})
-        steadying = {"layer_norm": True, "smoothed": True} if self.bounded else {}
-        return {"net_arch": list(NET_ARCH), "activation_fn": LeakyReLU, "optimizer_kwargs": adam} | steadying
+        members, given = copy.deepcopy(MEMBERS), self.policy_kwargs
+        if not self.bounded:
+            return members
+        if "optimizer_class" in given:
+            del members["optimizer_kwargs"]
+        members = merged(members, {name: given[name] for name in MEMBERS if name in given})
+        own = {"two_values": True, "smoothed": True, "hurried": True, "optimizer_kwargs": {"eps": 1e-6}}
+        return own | {"ensemble_kwargs": members}
 
     def _assemble(self, loop: Loop) -> dict[str, Any]:
-        experience, actor, policy = loop.experience, loop.actor, self.policy
-        experience.interrupts = actor.explores[:] = self.bounded
-        main: MainValue
+        experience, actor, policy, config = loop.experience, loop.actor, self.policy, self.config
+        members, target, _ = policy.ensemble
+        experience.interrupts, actor.explores[:] = self.bounded, self.bounded
+        ensemble: Value
+        kept: dict[str, Any] = {}
         if self.bounded:
-            for network in {policy.q_net, policy.q_net_target, policy.greedy_net}:
-                network.scale_output(FIRST_OUTPUTS if self.config.prior_scale else 1.0)
-            main = EnsembleValue(experience, policy, actor, loop.discovery, PriorScale(), favours_rare=True)
-            main.has_short_steps = self._is_short
-            kept: dict[str, Any] = {"reward_scale": main.scale}
+            for network in (members, target):
+                network.scale_output(FIRST_OUTPUTS if config.prior_scale else 1.0)
+            ensemble = EnsembleValue(
+                experience, policy, actor, loop.discovery, PriorScale(), favours_rare=True
+            )
+            if self._is_short:
+                ensemble.cut_trace = SHORT_CUT_TRACE
+            elif members is not policy.q_net:
+                ensemble.gap_share = GAP_SHARE
+            kept["reward_scale" if members is policy.q_net else "ensemble_scale"] = ensemble.scale
         else:
-            main, kept = NStepValue(experience, policy, actor, bonus=None), {}
-        initial = policy.q_net.trained_parameters() if self.config.prior_l2 else []
-        main.anchors = nn.ParameterList(p.detach().clone() for p in initial).requires_grad_(False)
-        loop.assemble(main, plan=(turns := Turns(actor)))
-        return kept | {"initial_weights": main.anchors, "turns": turns}
+            ensemble = NStepValue(experience, policy, actor, bonus=None)
+        initial = members.trained_parameters() if config.prior_l2 else []
+        ensemble.anchors = nn.ParameterList(p.detach().clone() for p in initial).requires_grad_(False)
+        if members is policy.q_net:
+            turns = Turns(config.n_members, actor.estimates, np.ones(self.n_envs, bool))
+            loop.assemble(ensemble, plans=[turns])
+        else:
+            task = TaskValue(experience, policy, actor, loop.discovery, RewardScale(), favours_rare=False)
+            ladder, turns = (
+                Ladder(experience, actor, loop.detours),
+                Turns(config.n_members, actor.members, actor.explores),
+            )
+            loop.assemble(
+                task,
+                ensemble,
+                plans=[ladder, turns],
+                trials=Trials(experience, actor, loop.detours, task, loop.evidence),
+            )
+            kept |= {"reward_scale": task.scale, "ladder": ladder}
+        return kept | {"initial_weights": ensemble.anchors, "turns": turns}

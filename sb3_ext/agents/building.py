@@ -124,10 +124,9 @@ def build_loop(
     reader = Reader(buffer.codec, model.device, model.get_vec_normalize_env(), model.policy.normalize_images)
     loop = FusedLoop(Experience(buffer, reader, random, model.config), model.policy)
     kept = {"input_ranges": loop.input_ranges, "discovery": loop.discovery, "noise": loop.experience}
-    kept |= {
-        "masks": Masks(buffer.layout, reader, model.env),
-        **assemble(loop),
-        "averaging": loop.main.averaging,
-    }
-    loop.main.hindsight = Hindsight(loop.experience) if isinstance(buffer, GoalBuffer) else None
-    return loop, kept | ({"memories": loop.memories} if loop.memories else {})
+    kept |= {"masks": Masks(buffer.layout, reader, model.env), **assemble(loop), "averaging": loop.averaging}
+    kept["tally"] = loop.tally
+    hindsight = Hindsight(loop.experience) if isinstance(buffer, GoalBuffer) else None
+    for value in loop.values:
+        value.hindsight = hindsight
+    return loop, kept | {"evidence": loop.evidence} | ({"trials": loop.trials} if loop.trials else {})

@@ -9,7 +9,7 @@ from gym_hardexplore.checks import check_choice, check_flag, check_integer, chec
 
 MAX_BETAS = 64
 # The parts that read a setting. An agent that lacks the part refuses the setting.
-ALL, TASK, NOVELTY, BONUS, ENSEMBLE, AVERAGES = "all", "task", "novelty", "bonus", "ensemble", "averages"
+ALL, TASK, LADDER, NOVELTY, BONUS, ENSEMBLE = "all", "task", "ladder", "novelty", "bonus", "ensemble"
 
 
 def _setting(reader: str, default: Any, check: Callable[..., Any], *limits: Any, fixed: bool = False) -> Any:
@@ -68,8 +68,7 @@ class Config:
         later proves far off is scaled afresh. None leaves the inputs as they are, and is the default for a
         features extractor of your own
     :param action_levels: how many values each dimension of a ``Box`` action takes, from its low to its high
-    :param memory: let the network see a summary of its episode so far. ``predict`` then needs its ``state``,
-        ``average_rewards`` is off, and the costs of loops fade as good episodes become common
+    :param memory: let the network see a summary of its episode so far. ``predict`` then needs its ``state``
     :param double_q: let the online network choose the action in the target
     :param advantage_coef: share of the action gap taken off the target (Bellemare et al. 2016)
     :param loss: ``"mse"`` or ``"huber"``, which all but ignores rare large errors such as a fatal step's
@@ -83,23 +82,28 @@ class Config:
     :param denoise: if the warm-up shows white noise in the observations, judge what is new without it
     :param forced_tries: once no new state-action pairs turn up, some episodes take any action that has had
         fewer than this times sqrt(N) of its state's N visits
-    :param revisit_cost: in a task that has proved to be partly observed, the share of a positive Q that a
-        step loses for closing a loop in which nothing paid
-    :param loop_cost: the same, for the step that opened that loop
+    :param hold_actions: once no action has changed the observation, exploring holds one for a while
+    :param trial_share: of the exploiting steps, for trials of the candidates. With 0, ``predict`` stays plain
+    :param repeat_penalty: what a candidate that avoids repeats takes off an action, in the rewards' unit, for
+        each time that the episode has tried it on the same observation. With 0 there is no such candidate
+    :param loop_cost: the share of a positive hurried value that a step loses if its episode comes back to the
+        observation that it left
     :param cut_trace: how much of the next step's error a target takes in, where that action was not
         greedy. It applies only while new state-action pairs turn up
-    :param best_fraction: share of replay drawn from the state-action pairs of the 20 best episodes, or
-        200 in a partly observed task without ``memory``
+    :param best_fraction: share of replay drawn from the steps of the 100 best episodes
     :param input_decay: weight decay, as AdamW's, of the first linear layer
     :param centre_rewards: take the warm-up's usual reward off every reward, which keeps the best policy
     :param clip_values: keep V(s') within what the rewards seen allow
 
+    Exploring by a second value, which is Q_novel or an ensemble:
+
+    :param betas: its weights, largest first. Episodes with the last are the exploiting ones
+    :param exploit_share: of the steps, for exploiting, while that does worse than the best episode
+
     Q_novel, which needs a bonus and two values:
 
-    :param betas: the weights of novelty, largest first. Episodes with the last are the exploiting ones
-    :param exploit_share: of the steps, for exploiting, while that does worse than the best episode
-    :param revisit_penalty: its cost of reaching an observation already seen in the episode
-    :param first_visits_only: it earns a bonus only on reaching one that is not (Zhang et al. 2021)
+    :param first_visits_only: it earns a bonus only on reaching an observation that is new to the episode
+        (Zhang et al. 2021)
     :param carry_on: it bootstraps over a termination into the next episode, so it has no cause to avoid one
     :param novelty_advantage: as ``advantage_coef``, which is then Q_task's alone
     """
@@ -132,7 +136,9 @@ class Config:
 
     denoise: bool = _setting(TASK, True, check_flag, fixed=True)
     forced_tries: float = _setting(TASK, 3.0, check_number, 0)
-    revisit_cost: float = _setting(TASK, 0.1, _share)
+    hold_actions: bool = _setting(TASK, True, check_flag)
+    trial_share: float = _setting(TASK, 0.5, _share)
+    repeat_penalty: float = _setting(TASK, 0.02, check_number, 0)
     loop_cost: float = _setting(TASK, 0.2, _share)
     cut_trace: float = _setting(TASK, 0.24, _share)
     best_fraction: float = _setting(TASK, 0.25, _share)
@@ -140,9 +146,8 @@ class Config:
     centre_rewards: bool = _setting(TASK, True, check_flag)
     clip_values: bool = _setting(TASK, True, check_flag)
 
-    betas: tuple[float, ...] = _setting(NOVELTY, (1e4, 0.3, 0.01), _betas)
-    exploit_share: float = _setting(NOVELTY, 0.6, _share)
-    revisit_penalty: float = _setting(NOVELTY, 0.03, check_number, 0)
+    betas: tuple[float, ...] = _setting(LADDER, (1e4, 0.3, 0.01), _betas)
+    exploit_share: float = _setting(LADDER, 0.6, _share)
     first_visits_only: bool = _setting(NOVELTY, True, check_flag)
     carry_on: bool = _setting(NOVELTY, True, check_flag)
     novelty_advantage: float = _setting(NOVELTY, 0.75, _share)
@@ -158,7 +163,6 @@ class Config:
     prior_l2: float = _setting(ENSEMBLE, 0.0, check_number, 0, fixed=True)
     mask_prob: float = _setting(ENSEMBLE, 1.0, _chance, fixed=True)
     reward_noise: float = _setting(ENSEMBLE, 0.0, check_number, 0, fixed=True)
-    average_rewards: bool = _setting(AVERAGES, False, check_flag, fixed=True)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, SETTINGS[name]["check"](name, value))
@@ -167,8 +171,7 @@ class Config:
 SETTINGS = {each.name: each.metadata for each in fields(Config)}
 # Without Q_task's corrections, a long return would hold the results of exploring.
 PUBLISHED = {"n_steps": 1, "advantage_coef": 0.0, "denoise": False, "forced_tries": 0.0}
-# With memory one observation stands for several states, whose rewards must not be averaged.
-WITH_MEMORY = {"average_rewards": False, "buffer_size": 500_000}
+WITH_MEMORY = {"buffer_size": 500_000}
 
 
 def names_read_by(readers: Iterable[str]) -> list[str]:

@@ -14,7 +14,7 @@ from sb3_ext.agents.loop import Loop
 from sb3_ext.bonuses.approx_rnd import ApproxRND
 from sb3_ext.compiled.batch import Backup, Batch
 from sb3_ext.compiled.gradient_features import Projection, project, root_mean_squares, signed_errors
-from sb3_ext.compiled.jit import F, IndexTable, Indices, Vector, kernel, part
+from sb3_ext.compiled.jit import Cube, F, IndexTable, Indices, Vector, kernel, part
 from sb3_ext.compiled.mlp import Network
 from sb3_ext.compiled.sparse import Rows
 from sb3_ext.compiled.steps import Adam, adam_step, clip
@@ -29,17 +29,21 @@ from sb3_ext.values.novelty import NoveltyObjective, fill_novelty_batch
 from sb3_ext.values.optimism import Optimism, steps_to_show
 from sb3_ext.values.recent_bonuses import RecentBonuses, forget_states, rows_to_evaluate, spread_bonuses
 from sb3_ext.values.task import TaskObjective, TaskValue, draw_task_batch, scale_task_batch
+from sb3_ext.values.value import Value
 
 
 class Learning(Struct):
     """One value's parts. If it ``is_on``, it has them all."""
 
     is_on: bool
+    sees_observations: bool  # or else states
     network: Network
     adam: Adam
     sampler: Sampler
     batch: Batch
     backup: Backup
+    objective: TaskObjective  # unless it is Q_novel
+    scores: Cube
     loss: float
 
 
@@ -51,7 +55,7 @@ class Step(Struct):
     episodes: Episodes
     observations: Indices
     task: Learning
-    task_objective: TaskObjective
+    ensemble: Learning
     novelty: Learning
     novelty_objective: NoveltyObjective
     reads_memories: bool
@@ -109,13 +113,23 @@ def act(step: Step) -> bool:
         _want(step, actor.states)
     if not _has_rows(step):
         return False
-    if step.task.is_on:
-        task = q_values(step.task.network, _rows(step.table, step.bounds[:n]), actor.memory)
-        _put(actor.task_values.ravel(), task.ravel(), 1.0)
-    if step.novelty.is_on:
-        novelty = q_values(step.novelty.network, _rows(step.table, step.bounds[n : 2 * n]), actor.memory)
-        _put(actor.novelty_values.ravel(), novelty.ravel(), 1.0)
-    if step.has_projection:
+    seen, n_greedy = _rows(step.table, step.bounds[:n]), 0
+    for is_greedy in actor.is_greedy:
+        n_greedy += is_greedy
+    for value in (step.task, step.ensemble, step.novelty):
+        if value.is_on and n_greedy < n:
+            rows = seen if value.sees_observations else _rows(step.table, step.bounds[n : 2 * n])
+            _put(
+                value.scores.ravel(),
+                q_values(value.network, value.network.weights, rows, actor.memory).ravel(),
+                1.0,
+            )
+    if n_greedy:
+        smoothed = q_values(step.task.network, step.task.network.smoothed, seen, actor.memory)
+        for env in range(n):
+            if actor.is_greedy[env]:
+                _put(step.task.scores[env].ravel(), smoothed[env].ravel(), 1.0)
+    if step.has_projection and n_greedy < n:
         errors = signed_errors(step.projection, _rows(step.bonus_table, step.bonus_bounds[n : 2 * n]))
         _put(actor.optimism.ravel(), root_mean_squares(errors).ravel(), step.action_coef)
     choose(actor, step.detours, step.episodes.ring)
@@ -162,27 +176,27 @@ def _add_optimism(step: Step, batch: Batch) -> None:
 
 @kernel
 def draw(step: Step) -> None:
-    novelty, task = step.novelty, step.task
+    novelty = step.novelty
     if novelty.is_on:
         fill_novelty_batch(step.novelty_objective, novelty.sampler, step.episodes, novelty.batch)
         _want(step, novelty.batch.ids[: novelty.batch.n_ids])
-    if task.is_on:
-        draw_task_batch(step.task_objective, task.sampler, step.episodes, task.batch)
-        scale_task_batch(step.task_objective, step.episodes.ring, task.batch)
-        _want(step, task.batch.ids[: task.batch.n_ids])
+    for value in (step.ensemble, step.task):
+        if value.is_on:
+            draw_task_batch(value.objective, value.sampler, step.episodes, value.batch)
+            scale_task_batch(value.objective, step.episodes.ring, value.batch)
+            _want(step, value.batch.ids[: value.batch.n_ids])
 
 
 @kernel
 def update(step: Step) -> bool:
-    novelty, task = step.novelty, step.task
     if not step.n_wanted:
         draw(step)
     if not _has_rows(step):
         return False
     if step.has_projection:
-        _add_optimism(step, novelty.batch)
+        _add_optimism(step, step.novelty.batch)
     start = 0
-    for value in (novelty, task):
+    for value in (step.novelty, step.ensemble, step.task):
         if value.is_on:
             rows = _rows(step.table, step.bounds[start : start + value.batch.n_ids])
             value.loss = loss_and_gradient(value.network, rows, value.batch, value.backup)
@@ -190,6 +204,10 @@ def update(step: Step) -> bool:
             adam_step(value.network, value.adam)
             start += value.batch.n_ids
     return True
+
+
+def _is_learning(value: Value) -> bool:
+    return not isinstance(value, TaskValue) or value.scale.unit > 0
 
 
 class FusedLoop(Loop):
@@ -251,8 +269,8 @@ class FusedLoop(Loop):
             self._called_bonus.add_to(step.novelty.batch)
         while not update(step):
             self._add_rows(step)
-        self.main.after_update(n_updates)
-        return [step.novelty.loss, step.task.loss] if self.bonus else [step.task.loss]
+        self._after_update(n_updates)
+        return [learning.loss for learning in self._learnings]
 
     def refresh(self) -> None:
         self.step = None
@@ -264,11 +282,11 @@ class FusedLoop(Loop):
             self.step = None
 
     def _numbers(self) -> tuple[Any, ...]:
-        config, main = self.experience.config, self.main
+        config = self.experience.config
         coefficients = config.action_coef, config.bootstrap_coef, config.reward_coef, config.thompson
         return (
             self.experience.episodes,
-            isinstance(main, TaskValue) and main.scale.unit > 0,
+            list(map(_is_learning, self.values)),
             config.max_grad_norm,
             coefficients,
         )
@@ -282,7 +300,8 @@ class FusedLoop(Loop):
             or config.prior_l2
         ):
             return False
-        return all(isinstance(getattr(value.learner, "packed", None), PackedAdam) for value in self.values)
+        packed = (getattr(value.learner, "packed", None) for value in self.values)
+        return all(isinstance(each, PackedAdam) for each in packed)
 
     def _linked(self, batch_size: int) -> Step:
         experience, task = self.experience, list[Any](self.values)[-1]
@@ -304,16 +323,25 @@ class FusedLoop(Loop):
         return step
 
     def _link_values(self, step: Step) -> None:
-        *others, task = values = list[Any](self.values)
-        step.task, step.novelty, step.task_objective = Learning(), Learning(), task.objective
-        if others:
-            step.novelty_objective = others[0].objective
-        self._adams = []
-        for value in values if task.scale.unit else others:
-            learning, learner = step.task if value is task else step.novelty, value.learner
-            learning.is_on, learning.network, learning.adam = True, learner.network, learner.packed.current()
-            learning.sampler, learning.batch, learning.backup = value.sampler, value.batch, value.backup
-            self._adams.append(learner.packed)
+        step.task, step.ensemble, step.novelty = Learning(), Learning(), Learning()
+        self._adams, self._learnings = [], []
+        for value in list[Any](self.values):
+            if isinstance(value, TaskValue):
+                learning = step.task if value is self.main else step.ensemble
+                learning.sees_observations, learning.objective = True, value.objective
+            else:
+                learning, step.novelty_objective = step.novelty, value.objective
+            self._learnings.append(learning)
+            if _is_learning(value):
+                learner: Any = value.learner
+                learning.is_on, learning.network, learning.adam = (
+                    True,
+                    learner.network,
+                    learner.packed.current(),
+                )
+                learning.sampler, learning.batch, learning.backup = value.sampler, value.batch, value.backup
+                learning.scores = value.scores
+                self._adams.append(learner.packed)
 
     def _link_bonus(self, step: Step) -> int:
         """Returns how many transitions the compiled bonus learns from at each step."""

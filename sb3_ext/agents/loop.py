@@ -6,14 +6,19 @@ from typing import Any
 import numpy as np
 
 from sb3_ext.acting.actor import Actor, choose_randomly
+from sb3_ext.acting.candidates import Evidence
 from sb3_ext.acting.detours import Detours, begin_episode, choose, note_steps
 from sb3_ext.acting.discovery import Discovery
+from sb3_ext.acting.trials import Trials
+from sb3_ext.agents.tally import Tally
 from sb3_ext.networks.input_ranges import InputRanges
 from sb3_ext.parts import Part
 from sb3_ext.replay.experience import Experience
 from sb3_ext.replay.memories import Memories, recall
+from sb3_ext.values.averaging import Averaging
 from sb3_ext.values.optimism import Optimism
-from sb3_ext.values.value import MainValue, Value
+from sb3_ext.values.task import TaskValue
+from sb3_ext.values.value import Value
 
 # Scalers are fitted on at most this many observations of the warm-up.
 MAX_WARM_UP_SAMPLE = 1000
@@ -27,25 +32,34 @@ class Loop:
     def __init__(self, experience: Experience, policy: Any) -> None:
         buffer = experience.buffer
         self.experience = experience
-        self.actor = Actor(buffer.n_envs, policy.n_members, buffer.layout.heads, experience.random)
+        self.actor = Actor(buffer.n_envs, buffer.layout.heads, experience.random)
         self.actor.memory = np.zeros((buffer.n_envs, policy.q_net.memory_size), np.float32)
         self.memories = Memories(experience, policy) if policy.memory else None
-        self.actor.is_training = True
+        self.averaging, self.evidence, self.tally = Averaging(policy), Evidence(), Tally(experience)
         self.detours = Detours(self.actor)
         self.discovery, self.input_ranges = Discovery(experience, self.detours), InputRanges()
         self.observations = np.zeros(buffer.n_envs, np.int64)  # the ids that were last acted on
 
     def assemble(
         self,
-        main: MainValue,
-        others: Sequence[Value] = (),
+        main: Value,
+        explorer: Value | None = None,
         bonus: Optimism | None = None,
-        plan: Part | None = None,
+        plans: Sequence[Part] = (),
+        trials: Trials | None = None,
     ) -> None:
-        """:param plan: what decides how each episode explores"""
-        self.main, self.values, self.bonus = main, [*others, main], bonus
-        chosen = filter(None, [self.memories, plan, bonus])
-        self.parts: list[Part] = [self.experience, self.discovery, *chosen, *self.values]
+        """
+        :param main: SB3's ``q_net``, which holds the task's rewards
+        :param explorer: the value that is weighed against it by beta
+        :param plans: what decides how each episode explores
+        """
+        self.main, self.explorer, self.bonus, self.trials = main, explorer, bonus, trials
+        self.values = [explorer, main] if explorer else [main]
+        self.actor.task_values = main.scores
+        if explorer:
+            self.actor.exploring_values = explorer.scores
+        chosen = filter(None, [self.memories, *plans, trials, bonus])
+        self.parts: list[Part] = [self.experience, self.discovery, *chosen, *self.values, self.tally]
 
     # A step
 
@@ -74,8 +88,17 @@ class Loop:
     def update(self, batch_size: int, n_updates: int) -> list[float]:
         """Gradient step number ``n_updates`` of each value. Returns their losses."""
         losses = [value.update(batch_size) for value in self.values]
-        self.main.after_update(n_updates)
+        self._after_update(n_updates)
         return losses
+
+    def update_targets(self, tau: float) -> None:
+        for value in self.values:
+            if value.learner.target is not None:
+                value.learner.update_target(tau)
+
+    def _after_update(self, n_updates: int) -> None:
+        self.main.after_update(n_updates)
+        self.averaging.count_update(is_settled=self.discovery.has_dried_up)
 
     def _follow_events(self) -> None:
         episodes, ring = self.experience.episodes, self.experience.ring
@@ -89,6 +112,9 @@ class Loop:
                 self.refresh()
             self.begin_episodes(envs)
         elif episodes.has_news:
+            self.tune()
+        if self.trials and ring.n_added >= self.trials.next_cut:
+            self.trials.cut()
             self.tune()
         if ring.n_added // ring.n_envs % RANGE_INTERVAL == 0:
             self._follow_ranges()
@@ -120,23 +146,24 @@ class Loop:
         self.tune()
 
     def begin_episodes(self, envs: np.ndarray) -> None:
-        next_check = self.discovery.next_check
         for part in self.parts:
             part.begin_episodes(envs)
-        has_checked = self.discovery.next_check != next_check
-        if self.memories and has_checked and self.memories.review(self.discovery.is_well_tried):
-            self.refresh()
         for env in envs.tolist():
             begin_episode(self.actor, self.detours, env)
         self.tune()
 
     def tune(self) -> None:
         self.experience.episodes.has_news = False
-        self.actor.repeat_penalty = self.experience.config.loop_penalty
+        config, main = self.experience.config, self.main
         for part in self.parts:
             part.tune()
+        main.policy.choose_estimate(self.evidence.choice(has_state=False).is_hurried)
+        self.actor.loop_penalty = config.loop_penalty
+        if isinstance(main, TaskValue):
+            self.actor.task_weight = 1.0 if config.scale_with_reward else main.scale.unit
 
     def refresh(self) -> None:
+        self.averaging.refresh()
         for part in self.parts:
             part.refresh()
 

@@ -12,11 +12,12 @@ from torch import nn
 from gym_hardexplore.checks import check_flag, check_integer
 from sb3_ext.networks.actions import ActionLayout
 from sb3_ext.networks.extractors import DictExtractor, SmallImageExtractor, StridedExtractor, suits_nature_cnn
-from sb3_ext.networks.layers import LeakyReLU
+from sb3_ext.networks.layers import HurriedLinear, LeakyReLU
 from sb3_ext.networks.memory import MemoryLayout
 from sb3_ext.networks.q import EnsembleQNetwork
 from sb3_ext.networks.scaling import scaler_for
-from sb3_ext.networks.tensors import copy_of
+from sb3_ext.networks.tensors import copy_of, is_alike
+from sb3_ext.storage.candidates import upgrade_policy
 
 STRIDED_HEAD = 256
 
@@ -31,6 +32,9 @@ class MlpPolicy(DQNPolicy):
     :param input_scale: see ``InputScaler``; None leaves inputs as they are
     :param two_values: build the networks of an agent with two values. ``q_net`` is then the task's
     :param novelty: add a ``novelty_net`` like it, with its own ``novelty_optimizer``
+    :param hurried: give ``q_net`` a hurried estimate beside its plain one
+    :param ensemble_kwargs: if given, the members and priors are not ``q_net``'s, but those of an
+        ``ensemble_net``, whose ``net_arch``, ``activation_fn`` and ``optimizer_kwargs`` may differ as here
     :param is_at_rest: see ``Averaging``
     :param smoothed: add a ``smoothed_net``, so that the agent predicts with its average weights
     :param layer_norm: LayerNorm before each hidden activation. None is as ``two_values``
@@ -53,6 +57,8 @@ class MlpPolicy(DQNPolicy):
         novelty: bool = False,
         layer_norm: bool | None = None,
         smoothed: bool = False,
+        hurried: bool = False,
+        ensemble_kwargs: dict[str, Any] | None = None,
         is_at_rest: bool = False,
         **kwargs: Any,
     ) -> None:
@@ -60,6 +66,7 @@ class MlpPolicy(DQNPolicy):
         self.n_members, self.prior_scale, self.input_scale = n_members, prior_scale, input_scale
         self.two_values, self.novelty, self.smoothed = two_values, novelty, check_flag("smoothed", smoothed)
         self.memory, self.is_at_rest = memory, is_at_rest
+        self.hurried, self.ensemble_kwargs = check_flag("hurried", hurried), ensemble_kwargs
         self.layer_norm = two_values if layer_norm is None else check_flag("layer_norm", layer_norm)
         for width in kwargs.get("net_arch") or ():
             check_integer("each width in net_arch", width, 1, 2**16)
@@ -74,12 +81,15 @@ class MlpPolicy(DQNPolicy):
     def default_extractor(observation_space: spaces.Space) -> type[BaseFeaturesExtractor]:
         return FlattenExtractor
 
-    def make_q_net(self, sees_memory: bool = True) -> EnsembleQNetwork:
-        own = {"n_members": self.n_members, "layer_norm": self.layer_norm, "two_values": self.two_values}
-        own["memory_size"] = self.memory_layout.size if self.memory and sees_memory else 0
+    def make_q_net(self, **differences: Any) -> EnsembleQNetwork:
+        own = {"layer_norm": self.layer_norm, "two_values": self.two_values, "hurried": self.hurried}
+        settings: Any = (
+            self.net_args | own | {"n_members": self.n_members if self.ensemble_kwargs is None else 1}
+        )
+        settings["memory_size"] = self.memory_layout.size if self.memory else 0
         # Weights, target, gradient and Adam's two moments; a prior; Q_novel's four and its bonus's.
-        settings: Any = self.net_args | own | {"copies": 5 + bool(self.prior_scale) + 8 * self.novelty}
-        return EnsembleQNetwork(make_extractor=self.make_features_extractor, **settings)
+        settings["copies"] = 5 + bool(self.prior_scale) + 8 * self.novelty
+        return EnsembleQNetwork(make_extractor=self.make_features_extractor, **settings | differences)
 
     def make_feature_net(self) -> EnsembleQNetwork:
         """A plain network of Q's shape, in which only what follows the extractor counts as trainable."""
@@ -93,29 +103,62 @@ class MlpPolicy(DQNPolicy):
         self.net_args["action_space"] = spaces.Discrete(self.layout.n_outputs)
         if self.memory:
             self.memory_layout = MemoryLayout(self.observation_space, self.layout.n_outputs)
-        self.q_net, self.q_net_target = self.make_q_net(), self.make_q_net()
-        self.q_net_target.load_state_dict(self.q_net.state_dict())
         scaler = scaler_for(self.observation_space, self.input_scale)
-        prior = self.make_q_net().requires_grad_(False) if self.prior_scale else None
-        for network in (self.q_net, self.q_net_target):
-            network.scaler, network.prior, network.prior_scale = scaler, prior, self.prior_scale
-        if prior is not None:
-            prior.scaler = scaler
-            self.q_net_target.prior = copy_of(prior, shared=[scaler])  # polyak_update would zero a shared one
-        self.q_net_target.set_training_mode(False)
+        prior_scale = self.prior_scale if self.ensemble_kwargs is None else 0.0
+        self.q_net, self.q_net_target = self._with_target(scaler, prior_scale)
         self.restart_smoothing()
 
         extractor = self.q_net.features_extractor
         flattens = type(extractor) in (FlattenExtractor, DictExtractor) and not list(extractor.parameters())
-        self.is_plain_mlp = flattens and self.activation_fn in (nn.ReLU, nn.LeakyReLU, LeakyReLU)
+        activations = {self.activation_fn, (self.ensemble_kwargs or {}).get("activation_fn", nn.ReLU)}
+        self.uncompiled: dict[str, set[Any]] = {
+            "features_extractor_class": set() if flattens else {type(extractor)}
+        }
+        self.uncompiled["activation_fn"] = activations - {nn.ReLU, nn.LeakyReLU, LeakyReLU}
+        self.is_plain_mlp = not any(self.uncompiled.values())
         settings = {"lr": lr_schedule(1), **self.optimizer_kwargs}
         if self.optimizer_class is th.optim.Adam and "foreach" not in settings:
             settings.setdefault("fused", True)
         self.optimizer = self.optimizer_class(self.q_net.trained_parameters(), **settings)
         if self.novelty:
-            self.novelty_net = self.make_q_net(sees_memory=False)
+            self.novelty_net = self.make_q_net(memory_size=0, hurried=False)
             self.novelty_net.scaler = scaler
             self.novelty_optimizer = self.optimizer_class(self.novelty_net.trained_parameters(), **settings)
+        if self.ensemble_kwargs is not None:
+            shape: dict[str, Any] = self.ensemble_kwargs | {
+                "n_members": self.n_members,
+                "two_values": False,
+                "hurried": False,
+            }
+            settings |= shape.pop("optimizer_kwargs", {})
+            self.ensemble_net, self.ensemble_target = self._with_target(scaler, self.prior_scale, **shape)
+            self.ensemble_optimizer = self.optimizer_class(self.ensemble_net.trained_parameters(), **settings)
+
+    def _with_target(
+        self, scaler: nn.Module, prior_scale: float, **shape: Any
+    ) -> tuple[EnsembleQNetwork, EnsembleQNetwork]:
+        online, target = self.make_q_net(**shape), self.make_q_net(**shape)
+        target.load_state_dict(online.state_dict())
+        prior = self.make_q_net(**shape).requires_grad_(False) if prior_scale else None
+        for network in (online, target):
+            network.scaler, network.prior, network.prior_scale = scaler, prior, prior_scale
+        if prior is not None:
+            prior.scaler = scaler
+            target.prior = copy_of(prior, shared=[scaler])  # polyak_update would zero a shared one
+        target.set_training_mode(False)
+        return online, target
+
+    @property
+    def ensemble(self) -> tuple[EnsembleQNetwork, EnsembleQNetwork, th.optim.Optimizer]:
+        """The network that has the members, its target and its optimiser."""
+        if self.ensemble_kwargs is None:
+            return self.q_net, self.q_net_target, self.optimizer
+        return self.ensemble_net, self.ensemble_target, self.ensemble_optimizer
+
+    @property
+    def other_optimizers(self) -> list[str]:
+        """The names of those beside ``optimizer``."""
+        return [name for name in ("novelty_optimizer", "ensemble_optimizer") if name in vars(self)]
 
     def restart_smoothing(self) -> None:
         """Make any ``smoothed_net`` a copy of ``q_net`` as it is now."""
@@ -130,6 +173,23 @@ class MlpPolicy(DQNPolicy):
             return self.q_net
         return self.smoothed_net if self.smoothed else self.q_net_target if self.two_values else self.q_net
 
+    def choose_estimate(self, is_hurried: bool) -> None:
+        """Say which the networks give when they are called."""
+        if self.q_net.hurried is not None and self.q_net.hurried.is_chosen.item() != is_hurried:
+            for layer in self.modules():
+                if isinstance(layer, HurriedLinear):
+                    layer.is_chosen.fill_(is_hurried)
+
+    @th.no_grad()
+    def pass_on_writes(self) -> None:
+        """A user's write to ``q_net``'s last layer alone is meant for the hurried estimate too."""
+        own: Any = self.q_net
+        if self.smoothed and own.shares_trunk():
+            left: Any = self.smoothed_net
+            if not is_alike(own.q_net[-1], left.q_net[-1]) and is_alike(own.hurried, left.hurried):
+                for layer in (own.hurried, left.hurried):
+                    layer.load_state_dict(own.q_net[-1].state_dict(), strict=False)
+
     def _predict(self, obs: PyTorchObs, deterministic: bool = True) -> th.Tensor:
         return self.layout.greedy(self.greedy_net(obs))
 
@@ -139,9 +199,17 @@ class MlpPolicy(DQNPolicy):
             self.q_net.set_training_mode(mode)
             if self.novelty:
                 self.novelty_net.set_training_mode(mode)
-            if self.q_net.prior is not None:
-                self.q_net.prior.set_training_mode(False)
+            members = self.ensemble[0]
+            members.set_training_mode(mode)
+            if members.prior is not None:
+                members.prior.set_training_mode(False)
+        if self.is_at_rest:
+            self.pass_on_writes()
         vars(self)["training"] = mode  # a module's own __setattr__ is slow
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        upgrade_policy(state_dict, self)  # a policy that was saved alone has no format version
+        super()._load_from_state_dict(state_dict, *args, **kwargs)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         own = (
@@ -152,6 +220,8 @@ class MlpPolicy(DQNPolicy):
             "novelty",
             "layer_norm",
             "smoothed",
+            "hurried",
+            "ensemble_kwargs",
             "action_levels",
             "memory",
             "is_at_rest",

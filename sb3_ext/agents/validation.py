@@ -16,6 +16,8 @@ from sb3_ext.networks.tensors import has_hooks
 from sb3_ext.replay.buffer import TransitionBuffer
 from sb3_ext.replay.hindsight import GoalBuffer
 
+# Its square is beyond a float32 once it has been scaled. The inputs' scale is mended within these steps.
+HUGE_OBSERVATION, RECENT_STEPS = 1e15, 1000
 _OWN_PREDICTS = ("sb3_ext.", "stable_baselines3.")
 
 
@@ -67,8 +69,15 @@ def check_finite(name: str, values: Any, step: int) -> None:
             raise ValueError(f"the environment gave a NaN or infinite {name} at step {step:,}")
 
 
-def check_loss(loss: float, step: int) -> None:
+def check_loss(loss: float, step: int, buffer: TransitionBuffer) -> None:
     if not math.isfinite(loss):
+        recent = buffer.decode(buffer.ring.next_observations[buffer.ring.newest(RECENT_STEPS)])
+        parts = recent.values() if isinstance(recent, dict) else (recent,)
+        if (largest := max(abs(part.astype(float)).max() for part in parts)) > HUGE_OBSERVATION:
+            raise ValueError(
+                f"by step {step:,} the environment had given an observation of size {largest:.3g}, which "
+                "overflowed the network; clip or rescale that entry"
+            )
         raise ValueError(
             f"training diverged at step {step:,}: the loss is not finite; "
             "lower learning_rate, or check the size of the rewards and bonuses"

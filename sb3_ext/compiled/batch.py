@@ -11,6 +11,7 @@ class Batch(Struct):
 
     indices: Indices  # (n,): their places in replay
     follows: Flags  # (n,): whether the next entry is this transition's successor
+    lucky: Flags  # (n,): whether it was drawn for how well it turned out
     ids: Indices  # the observations, of which there are ``n_ids``. The first ``n_acted`` were acted on
     memory: Matrix  # a row for each of those. It has no columns unless the network has a memory
     n_ids: int
@@ -24,15 +25,16 @@ class Batch(Struct):
     discounts: Vector  # (n,): 0 after a termination
     earns: Flags  # (n,): whether a bonus counts
     optimism: Matrix  # (n, outputs): added to Q(s', .) inside the max
-    costs: Vector  # (n,): the share of a positive target that is taken off
+    costs: Vector  # (n,): the share of a positive hurried target that is taken off
     masks: Matrix  # (n, members): 1 where a member learns from the transition
     legal: FlagTable  # (n, outputs): in s
     next_legal: FlagTable  # (n, outputs): in s'
     merges: bool = True  # whether equal observations share a row
+    is_bootstrapped: bool = True  # whether the ring's masks and noise are for its members
 
     def __init__(self, n: int, n_members: int, heads: np.ndarray, memory_size: int = 0) -> None:
         super().__init__(heads=heads, ids=np.zeros(2 * n, np.int64), follows=np.zeros(n, bool))
-        self.earns, self.ended = np.ones(n, bool), np.zeros(n, bool)
+        self.earns, self.ended, self.lucky = np.ones(n, bool), np.zeros(n, bool), np.zeros(n, bool)
         self.indices, self.rows, self.next_rows = np.zeros((3, n), np.int64)
         self.memory = np.zeros((2 * n, memory_size), F)
         self.actions = np.zeros((n, len(heads) - 1), np.int64)
@@ -51,10 +53,12 @@ class Backup(Struct):
     unbiased: bool = False  # along a sequence, ``unbiased_targets``, or else the optimistic backup
     trace: float = 0.0
     cut_trace: float = 0.0
+    hurried: int = -1  # the member, if any, that bears the batch's ``costs`` and imitates
     imitation: float = 0.0
     low: float = -np.inf  # V(s') is clipped to these
     high: float = np.inf
-    linear_range: float = np.inf  # see ``expanded``
+    linear_low: float = -np.inf  # see ``expanded``
+    linear_high: float = np.inf
 
 
 @kernel

@@ -9,13 +9,19 @@ MAX_EXPONENT, TIE = F(50), F(1e-6)
 
 
 @part
-def _expand(values: Cube, linear_range: Single) -> None:
+def _expand(values: Cube, low: Single, high: Single) -> None:
     """``targets.expanded``, in place."""
     flat = values.reshape(values.size)
     for j in range(len(flat)):
-        if flat[j] < -linear_range:
-            beyond = min(-flat[j] - linear_range, MAX_EXPONENT)
-            flat[j] += beyond - np.expm1(beyond)
+        if not low <= flat[j] <= high:
+            beyond = min(max(low - flat[j], flat[j] - high), MAX_EXPONENT)
+            flat[j] += (np.expm1(beyond) - beyond) * (F(1) if flat[j] > high else F(-1))
+
+
+@inlined
+def _steepness(value: Single, low: Single, high: Single) -> Single:
+    """``targets.steepness``."""
+    return F(1) + max(low - value, value - high, F(0))
 
 
 @inlined
@@ -70,14 +76,11 @@ def _optimistic_errors(online: Cube, old: Cube, batch: Batch, backup: Backup) ->
 @part
 def _unbiased_errors(online: Cube, old: Cube, batch: Batch, backup: Backup) -> Matrix:
     """``targets.unbiased_errors``. It expands both arrays of values."""
-    advantage_coef, linear_range, n_members = (
-        F(backup.advantage_coef),
-        F(backup.linear_range),
-        online.shape[1],
-    )
-    if linear_range < np.inf:
-        _expand(online, linear_range)
-        _expand(old, linear_range)
+    advantage_coef, n_members = F(backup.advantage_coef), online.shape[1]
+    low, high = F(backup.linear_low), F(backup.linear_high)
+    if low > -np.inf or high < np.inf:
+        _expand(online, low, high)
+        _expand(old, low, high)
     errors, choosing = np.empty((len(batch.rows), n_members), F), online if backup.double_q else old
     targets, surprises = np.zeros(n_members, F), np.zeros(n_members, F)  # of the step after this one
     for i in range(len(errors) - 1, -1, -1):
@@ -90,14 +93,16 @@ def _unbiased_errors(online: Cube, old: Cube, batch: Batch, backup: Backup) -> M
                     later += F(backup.trace) * surprises[k]
                 else:
                     later += F(backup.cut_trace) * surprises[k]
-                    later += F(backup.imitation) * max(targets[k] - value, F(0))
+                    later += F(backup.imitation * (k == backup.hurried)) * max(targets[k] - value, F(0))
             wanted = batch.rewards[i, k] + batch.discounts[i] * later
-            targets[k] = wanted = wanted - batch.costs[i] * max(wanted, F(0))
+            targets[k] = wanted = wanted - batch.costs[i] * F(k == backup.hurried) * max(wanted, F(0))
             past, own = _taken(old, row, k, batch, i), _taken(online, row, k, batch, i)
             past_gap = _best(old, old, row, k, batch, batch.legal, i) - past
-            surprises[k] = (wanted - advantage_coef * past_gap - past) / max(F(1) - past - linear_range, F(1))
+            surprises[k] = (wanted - advantage_coef * past_gap - past) / _steepness(past, low, high)
             gap = _best(online, online, row, k, batch, batch.legal, i) - own
-            errors[i, k] = (own + advantage_coef * gap - wanted) / max(F(1) - own - linear_range, F(1))
+            errors[i, k] = (own + advantage_coef * gap - wanted) / _steepness(own, low, high)
+            if k == backup.hurried:
+                errors[i, k] = min(max(errors[i, k], F(-1)), F(1))
     return errors
 
 

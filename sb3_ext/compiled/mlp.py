@@ -27,6 +27,8 @@ class Network(Struct):
     leak: float
     weights: Vector
     target: Vector
+    smoothed: Vector
+    n_estimates: int  # one for each member, or a plain and a hurried one that share the last layer
     prior: Vector
     prior_scale: float
     prior_ids: Indices  # the observations whose prior values are remembered, each in the slot of its id

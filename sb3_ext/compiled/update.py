@@ -5,7 +5,7 @@ import numpy as np
 from sb3_ext.compiled.batch import Backup, Batch
 from sb3_ext.compiled.dense import add_transposed_times
 from sb3_ext.compiled.errors import loss_and_slopes
-from sb3_ext.compiled.jit import Cube, F, Indices, Matrix, Single, kernel, part
+from sb3_ext.compiled.jit import Cube, F, Indices, Matrix, Single, Vector, inlined, kernel, part
 from sb3_ext.compiled.mlp import Network, backward, first_weights, forward
 from sb3_ext.compiled.sparse import Rows, add_outer_products
 
@@ -51,13 +51,19 @@ def _prior_values(network: Network, rows: Rows, memory: Matrix, ids: Indices) ->
     return values
 
 
+@inlined
+def _by_estimate(network: Network, values: Cube) -> Cube:
+    n_outputs = values.shape[1] * values.shape[2] // network.n_estimates
+    return values.reshape((len(values), network.n_estimates, n_outputs))
+
+
 @kernel
-def q_values(network: Network, rows: Rows, memory: Matrix) -> Cube:
-    """f + prior_scale p, shaped (batch, members, outputs)."""
-    values = forward(network, network.weights, rows, memory, False)[0]
+def q_values(network: Network, weights: Vector, rows: Rows, memory: Matrix) -> Cube:
+    """f + prior_scale p, shaped (batch, estimates, outputs)."""
+    values = forward(network, weights, rows, memory, False)[0]
     if len(network.prior):
         _add_prior(values, forward(network, network.prior, rows, memory, False)[0], F(network.prior_scale))
-    return values
+    return _by_estimate(network, values)
 
 
 @kernel
@@ -75,7 +81,8 @@ def loss_and_gradient(network: Network, rows: Rows, batch: Batch, backup: Backup
         if has_target:
             _add_prior(old, fixed, F(network.prior_scale))
     slopes = np.zeros((batch.n_acted, online.shape[1], online.shape[2]), F)
-    loss = loss_and_slopes(online, old, batch, backup, slopes)
+    online, old = _by_estimate(network, online), _by_estimate(network, old)
+    loss = loss_and_slopes(online, old, batch, backup, _by_estimate(network, slopes))
     signals = backward(network, slopes, tape)
     of_features, of_memory = first_weights(network, network.gradient)
     n_features = len(network.touched) - network.memory_size

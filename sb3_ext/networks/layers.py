@@ -68,6 +68,16 @@ class InputLinear(nn.Module):
         return nn.functional.linear(inputs, self.weight.T, self.bias)
 
 
+class HurriedLinear(nn.Linear):
+    """A second output layer beside the plain one, and whether trials have chosen it."""
+
+    is_chosen: th.Tensor
+
+    def __init__(self, in_features: int, out_features: int) -> None:
+        super().__init__(in_features, out_features)
+        self.register_buffer("is_chosen", th.tensor(False))
+
+
 class FanOutLinear(nn.Module):
     """A linear layer for each member, on one shared input: (batch, in) to (members, batch, out).
 

@@ -49,14 +49,11 @@ class MemoryLayout(nn.Module):
     Each of such a grid's channels is taken to show one kind of object. Its summary says what was in view and
     not where, so that an object is recalled alike from wherever it was seen. Until ``fit``, its steps count
     for nothing, since they tell episodes apart so well that a few successes would be learnt by heart.
-
-    :ivar is_blank: whether it holds only zeros for now, since the task has shown no need of it
     """
 
     projection: th.Tensor
     centre: th.Tensor
     scale: th.Tensor
-    is_blank: th.Tensor
 
     def __init__(self, space: spaces.Space, n_outputs: int) -> None:
         super().__init__()
@@ -71,7 +68,6 @@ class MemoryLayout(nn.Module):
             self.register_buffer("centre", th.zeros(self.n_planes))
             self.register_buffer("scale", th.zeros(self.n_planes))
         self.register_buffer("projection", projection)
-        self.register_buffer("is_blank", th.tensor(False))
         self.n_outputs, self.n_actions = n_outputs, min(n_outputs, MAX_ACTIONS)
         width = projection.shape[1] + self.n_actions
         self.n_lags = min(LAG_NUMBERS // width, MAX_LAGS)

@@ -15,8 +15,8 @@ from torch import nn
 
 from sb3_ext.capacity import check_memory
 from sb3_ext.networks.extractors import is_shipped
-from sb3_ext.networks.layers import FanOutLinear, InputLinear, StackedLinear, StackedModule
-from sb3_ext.networks.tensors import Inputs
+from sb3_ext.networks.layers import FanOutLinear, HurriedLinear, InputLinear, StackedLinear, StackedModule
+from sb3_ext.networks.tensors import Inputs, has_hooks
 
 
 class EnsembleQNetwork(QNetwork):
@@ -26,6 +26,7 @@ class EnsembleQNetwork(QNetwork):
 
     :param layer_norm: normalise before each activation, with no affine part
     :param two_values: as one of two values, it starts at zero, and its first layer is an ``InputLinear``
+    :param hurried: add a second output layer, ``hurried``, if there is a hidden layer for it to share
     :param memory_size: how many numbers of memory follow the features
     :param copies: of each parameter, that training will hold in all. It refuses to outgrow the memory
     """
@@ -43,6 +44,7 @@ class EnsembleQNetwork(QNetwork):
         n_members: int,
         layer_norm: bool = False,
         two_values: bool = False,
+        hurried: bool = False,
         memory_size: int = 0,
         copies: int = 1,
     ) -> None:
@@ -74,6 +76,7 @@ class EnsembleQNetwork(QNetwork):
                 layers += [nn.LayerNorm(n_in, elementwise_affine=False)] * layer_norm + [activation_fn()]
             layers.append(single(n_in, n_out) if n_members == 1 else stacked(n_members, n_in, n_out))
         self.q_net = nn.Sequential(*layers)
+        self.hurried = HurriedLinear(*sizes[-1]) if hurried and net_arch else None
         self.layer_norm = layer_norm
         if two_values:
             self.scale_output(0)
@@ -82,22 +85,60 @@ class EnsembleQNetwork(QNetwork):
         self.prior_scale = 0.0
         self._as_built = self.describe()
 
-    def forward(self, obs: PyTorchObs, memory: th.Tensor | None = None) -> th.Tensor:
-        """The members' mean, shaped (batch, actions)."""
+    @property
+    def n_estimates(self) -> int:
+        return self.n_members + (self.hurried is not None)
+
+    def forward(
+        self, obs: PyTorchObs, memory: th.Tensor | None = None, hurried: bool | None = None
+    ) -> th.Tensor:
+        """The members' mean, or else the ``hurried`` estimate, shaped (batch, actions).
+
+        By default it is the one that ``predict`` follows without a state, so that an export agrees with that.
+        """
         inputs = preprocess_obs(obs, self.observation_space, self.normalize_images)
-        return self.member_values(inputs, memory).mean(1)
+        if self.hurried is None or hurried is False:
+            return self.member_values(inputs, memory).mean(1)
+        plain, other = self.estimates(inputs, memory).unbind(1)
+        return other if hurried else th.where(self.hurried.is_chosen, other, plain)
 
     def member_values(self, inputs: Inputs, memory: th.Tensor | None = None) -> th.Tensor:
         """Q of preprocessed observations, shaped (batch, members, actions). No ``memory`` is an empty one."""
-        features = self.features(inputs)
-        if self.memory_size:
-            memory = features.new_zeros(self.memory_size) if memory is None else memory
-            features = th.cat([features, memory.expand(*features.shape[:-1], -1)], dim=-1)
-        values = self.q_net(features)
+        values = self.q_net(self._with_memory(self.features(inputs), memory))
         values = values.unsqueeze(1) if self.n_members == 1 else values.transpose(0, 1)
         if self.prior is None:
             return values
         return values + self.prior_scale * self.prior.member_values(inputs, memory)
+
+    def estimates(self, inputs: Inputs, memory: th.Tensor | None = None) -> th.Tensor:
+        """All that is trained: ``member_values``, and after them any hurried estimate."""
+        if self.hurried is None:
+            return self.member_values(inputs, memory)
+        if not self.shares_trunk():
+            plain = self.member_values(inputs, memory)
+            return th.cat([plain, plain.detach()], dim=1)
+        *trunk, last = self.q_net
+        hidden = self._with_memory(self.features(inputs), memory)
+        for layer in trunk:
+            hidden = layer(hidden)
+        return th.stack([last(hidden), self.hurried(hidden)], dim=1)
+
+    def _with_memory(self, features: th.Tensor, memory: th.Tensor | None) -> th.Tensor:
+        if not self.memory_size:
+            return features
+        memory = features.new_zeros(self.memory_size) if memory is None else memory
+        return th.cat([features, memory.expand(*features.shape[:-1], -1)], dim=-1)
+
+    def shares_trunk(self) -> bool:
+        """Whether ``hurried`` still fits beside the last layer, which a user may replace or hook."""
+        layers: Any = self.q_net
+        is_plain = self.hurried is not None and type(layers) is nn.Sequential and not has_hooks(layers)
+        return (
+            is_plain
+            and type(layers[-1]) is nn.Linear
+            and layers[-1].in_features == self.net_arch[-1]
+            and layers[-1].bias is not None
+        )
 
     def features(self, inputs: Inputs) -> th.Tensor:
         """What the first linear layer takes."""
@@ -106,7 +147,7 @@ class EnsembleQNetwork(QNetwork):
     @th.no_grad()
     def scale_output(self, factor: float) -> None:
         """Multiply f by ``factor``."""
-        for parameter in self.q_net[-1].parameters():
+        for parameter in [*self.q_net[-1].parameters(), *(self.hurried.parameters() if self.hurried else ())]:
             parameter.mul_(factor)
 
     @th.no_grad()
@@ -117,12 +158,20 @@ class EnsembleQNetwork(QNetwork):
         """
         weight = next(self.q_net.parameters())
         if weight.requires_grad:
-            axis = -1 if isinstance(self.q_net[0], nn.Linear | StackedLinear) else 0
-            weight.narrow(axis, 0, weight.shape[axis] - self.memory_size).mul_(factor)
+            weight.narrow(self.input_axis, 0, weight.shape[self.input_axis] - self.memory_size).mul_(factor)
+
+    @property
+    def input_axis(self) -> int:
+        """That of the first linear layer's weight."""
+        return -1 if isinstance(self.q_net[0], nn.Linear | StackedLinear) else 0
 
     def trained_parameters(self) -> list[nn.Parameter]:
         """The parameters of f, without the prior's."""
-        return [*self.features_extractor.parameters(), *self.q_net.parameters()]
+        own: list[Any] = [*self.features_extractor.parameters(), *self.q_net.parameters()]
+        if self.hurried is None:
+            return own
+        # In this order the kernels see both output layers as one of twice the width.
+        return [*own[:-1], self.hurried.weight, own[-1], self.hurried.bias]
 
     def is_as_built(self) -> bool:
         """Whether no layer has been added, or replaced by one of another kind or size."""

@@ -32,6 +32,11 @@ def has_global_hooks() -> bool:
     return any(getattr(sys.modules[owner], name) for owner, names in _GLOBAL_HOOKS.items() for name in names)
 
 
+def is_alike(first: Any, second: Any) -> bool:
+    """Whether two linear layers have the same weights."""
+    return th.equal(first.bias, second.bias) and th.equal(first.weight, second.weight)
+
+
 def copy_of(module: Any, shared: Sequence[Any] = ()) -> Any:
     """A deep copy, even with ``weight_norm`` or a kept activation, whose tensors torch refuses to copy."""
     held = (value for part in module.modules() for value in vars(part).values() if th.is_tensor(value))

@@ -11,7 +11,6 @@ from sb3_ext.parts import Part, Record
 from sb3_ext.replay.buffer import TransitionBuffer
 from sb3_ext.replay.denoise import Denoiser, Grid, find_noise
 from sb3_ext.replay.episodes import Episodes
-from sb3_ext.replay.reward_averages import RewardAverages
 
 LOGGED_STEPS = 64
 
@@ -19,14 +18,13 @@ LOGGED_STEPS = 64
 class Experience(Part):
     """The buffer, its ``episodes``, and the ``reader`` that turns its ids into a network's inputs.
 
-    :param config: it reads ``denoise`` and ``average_rewards``
+    :param config: it reads ``denoise``
     :ivar interrupts: whether the agent breaks up an episode that goes on and on
-    :ivar base: the rewards' centre
     """
 
     def __init__(self, buffer: TransitionBuffer, reader: Reader, random: Random, config: Any) -> None:
         self.buffer, self.reader, self.random, self.config = buffer, reader, random, config
-        self.interrupts, self.base = True, 0.0
+        self.interrupts = True
         self.grids: dict[Any, Grid] = {}
         self.denoiser: Denoiser | None = None
         self.read_afresh()
@@ -36,8 +34,7 @@ class Experience(Part):
         self.reader.keys = buffer.keys
         if buffer.denoiser is not self.denoiser:
             buffer.set_denoiser(self.denoiser)
-        averages = RewardAverages(ring.size if self.config.average_rewards else 0, self.config.seed or 0)
-        self.ring, self.episodes = ring, Episodes(ring, self.base, self.interrupts, averages)
+        self.ring, self.episodes = ring, Episodes(ring, self.interrupts)
 
     def catch_up(self) -> None:
         """Take in the buffer's new steps, whoever stored them."""
@@ -50,9 +47,6 @@ class Experience(Part):
         if not is_same or self.episodes.is_outdated():
             self.read_afresh()
         self.buffer.random, self.episodes.interrupts = self.random, self.interrupts
-
-    def set_base(self, base: float) -> None:
-        self.base = self.episodes.base = base
 
     def start(self, sample: Any, indices: np.ndarray) -> None:
         self._use_grids(find_noise(self.buffer) if self.config.denoise else {})

@@ -59,3 +59,16 @@ def any_member(groups: Groups, key: int, random: Random) -> int:
     """One at random, which keeps a pair's chance outcomes in proportion."""
     place = find(groups.places, key)
     return find(groups.members, mixed(key, groups.firsts[place] + below(random, groups.counts[place])))
+
+
+@part
+def newest_other(groups: Groups, key: int, member: int) -> int:
+    """The group's newest member but this one, or this one if it is alone."""
+    place = find(groups.places, key)
+    last = groups.firsts[place] + groups.counts[place] - 1
+    newest = find(groups.members, mixed(key, last))
+    return (
+        find(groups.members, mixed(key, last - 1))
+        if newest == member and groups.counts[place] > 1
+        else newest
+    )

@@ -16,7 +16,6 @@ from sb3_ext.networks.memory import AGEING, DECAYS, GAIN, OLDEST, MemoryLayout
 from sb3_ext.networks.scaling import flat_affine
 from sb3_ext.parts import Part
 from sb3_ext.replay.experience import Experience
-from sb3_ext.replay.markov import past_matters
 from sb3_ext.replay.ring import Ring
 
 # An episode's repeats are counted among this many of its last steps.
@@ -40,13 +39,12 @@ class Recurrence(Struct):
     centre: Vector  # of each plane, if there are planes
     scale: Vector
     action_gain: float
-    is_blank: bool
     n_read: int  # how many of the ring's transitions have their memory
 
 
 def recurrence_of(layout: MemoryLayout) -> Recurrence:
     rule = Recurrence(n_outputs=layout.n_outputs, n_actions=layout.n_actions, n_lags=layout.n_lags)
-    rule.decays, rule.gain, rule.is_blank = np.array(DECAYS), GAIN, bool(layout.is_blank)
+    rule.decays, rule.gain = np.array(DECAYS), GAIN
     rule.projection, rule.action_gain = layout.projection.numpy(force=True), GAIN * (not layout.needs_fit)
     if layout.n_planes:
         rule.centre, rule.scale = layout.centre.numpy(force=True), layout.scale.numpy(force=True)
@@ -62,9 +60,6 @@ def summarise(rule: Recurrence, scaled: Rows) -> Matrix:
 @kernel
 def advance(rule: Recurrence, memory: Vector, summary: Vector, action: Indices, is_first: bool) -> None:
     """Take a step into ``memory``, in place, but for its counts."""
-    if rule.is_blank:
-        memory.fill(0)
-        return
     step = np.zeros(len(summary) + rule.n_actions, F)
     for j in range(len(summary)):
         step[j] = summary[j]
@@ -94,7 +89,7 @@ def set_counts(rule: Recurrence, memory: Vector, repeats: Doubles) -> None:
     """``repeats`` is how often each output has been tried in the present state, in this episode."""
     memory[: rule.n_actions] = 0
     for output, count in enumerate(repeats):
-        memory[output % rule.n_actions] += (not rule.is_blank) * rule.gain * count / (1 + count)
+        memory[output % rule.n_actions] += rule.gain * count / (1 + count)
 
 
 @part
@@ -171,12 +166,7 @@ def arrange_rows(ring: Ring, batch: Batch, lasts: Indices) -> None:
 
 
 class Memories(Part):
-    """Keeps the ring's ``memories`` up to date with its steps, and with the inputs' scale.
-
-    :ivar is_needed: whether outcomes have been found to depend on the past
-    """
-
-    SAVED = ("is_needed",)
+    """Keeps the ring's ``memories`` up to date with its steps, and with the inputs' scale."""
 
     def __init__(self, experience: Experience, policy: Any) -> None:
         self.experience, self.policy, self.rule = experience, policy, recurrence_of(policy.memory_layout)
@@ -184,7 +174,6 @@ class Memories(Part):
         check_memory(
             f"the memories of {size:,} steps", 4 * size * policy.memory_layout.size, "lower buffer_size"
         )
-        self.is_needed = False
         self._read_for: Any = None
 
     def refresh(self) -> None:
@@ -210,24 +199,13 @@ class Memories(Part):
 
     def fit_if_due(self) -> bool:
         """Returns whether it did, which calls for a ``refresh``."""
-        ring, layout, base = self.experience.ring, self.policy.memory_layout, self.experience.base
-        if not layout.needs_fit or np.count_nonzero(ring.rewards[: ring.n_stored] != base) < FIT_REWARDS:
+        ring, layout = self.experience.ring, self.policy.memory_layout
+        rewards = ring.rewards[: ring.n_stored]
+        if not layout.needs_fit or np.count_nonzero(rewards != rewards[0]) < FIT_REWARDS:
             return False
         sample = self.experience.random.generator.integers(ring.n_stored, size=FIT_SAMPLE)
         layout.fit(th.from_numpy(self._scaled(sample)))
         return True
-
-    def review(self, is_well_tried: bool) -> bool:
-        """Leave the memory blank while a well-tried task shows no need of it. True calls for ``refresh``."""
-        ring, is_blank = self.experience.ring, self.policy.memory_layout.is_blank
-        was_blank, is_in_doubt = bool(is_blank), is_well_tried and not self.is_needed
-        is_blank.fill_(False)
-        if is_in_doubt:
-            self.refresh()
-            indices, random = ring.newest(ring.size), self.experience.random.generator
-            self.is_needed = past_matters(ring, indices, memories_before(ring, indices), random)
-            is_blank.fill_(not self.is_needed)
-        return was_blank or is_in_doubt
 
     def _scaled(self, indices: np.ndarray) -> np.ndarray:
         return (self.experience.observations(indices).rows - self._centre) * self._scale

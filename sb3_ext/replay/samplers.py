@@ -9,6 +9,8 @@ from sb3_ext.replay.groups import any_member, count_of
 from sb3_ext.replay.ring import Ring
 
 RECENT_STEPS = 500
+# The chance that a best episode's step is replayed as it happened, where there is a choice.
+LUCKY_SHARE = 0.5
 
 
 class Sampler(Struct):
@@ -21,27 +23,26 @@ class Sampler(Struct):
     recent_fraction: float = 0.0  # of the rest again
     # Whether a favoured step starts its sequence. The steps that led to it are a selection of lucky outcomes.
     is_unbiased: bool = False
+    takes_luck: bool = False  # whether it may draw a step for how well it turned out, and mark it ``lucky``
 
 
 @part
-def _from_best(episodes: Episodes, random: Random) -> int:
-    """Any transition with the state and action of a step of the best episodes, or -1.
+def _from_best(sampler: Sampler, episodes: Episodes) -> tuple[int, bool]:
+    """A step of the best episodes or any other with its state and action, or -1; and whether it is lucky.
 
-    Outcomes thus stay in proportion, however lucky those episodes were. A pair that was tried only once may
-    have been mere luck, so it is kept with a chance of ``trust``.
+    Taking any try of a pair keeps its outcomes in proportion, unless it has been tried only once.
     """
-    pairs, key = (
-        episodes.ring.pairs,
-        episodes.ring.pair_keys[episodes.best[below(random, len(episodes.best))]],
-    )
-    return (
-        any_member(pairs, key, random) if count_of(pairs, key) > 1 or uniform(random) < episodes.trust else -1
-    )
+    pairs, random = episodes.ring.pairs, sampler.random
+    step = episodes.best[below(random, len(episodes.best))]
+    key = episodes.ring.pair_keys[step]
+    if count_of(pairs, key) == 1 or (sampler.takes_luck and uniform(random) < LUCKY_SHARE):
+        return (step, True) if sampler.takes_luck else (-1, False)
+    return any_member(pairs, key, random), False
 
 
 @kernel
 def draw_sequences(sampler: Sampler, episodes: Episodes, batch: Batch) -> None:
-    """Fill in ``indices`` with sequences of one env's steps, and ``follows``.
+    """Fill in ``indices`` with sequences of one env's steps, and ``follows`` and ``lucky``.
 
     Each lies at random around the step that was drawn. It carries on over an episode's end, since stopping
     there would draw endings less often than other steps.
@@ -52,9 +53,10 @@ def draw_sequences(sampler: Sampler, episodes: Episodes, batch: Batch) -> None:
     n_best = int(n_left * sampler.best_fraction + uniform(random)) if len(episodes.best) else 0
     n_distinct = -1
     for start in range(0, count, sampler.length):
-        length, favoured = min(sampler.length, count - start), -1
+        length, favoured, is_lucky = min(sampler.length, count - start), -1, False
         while favoured < 0 and n_best:
-            favoured, n_best = _from_best(episodes, random), n_best - 1
+            favoured, is_lucky = _from_best(sampler, episodes)
+            n_best -= 1
         if favoured < 0 and n_distinct < 0:
             n_distinct = int(n_left * sampler.distinct_fraction + uniform(random))
         if favoured < 0 and n_distinct:
@@ -68,6 +70,7 @@ def draw_sequences(sampler: Sampler, episodes: Episodes, batch: Batch) -> None:
             # Ages wrap round within what is stored, so that every step is as likely as any other.
             batch.indices[i] = index = (newest - (age - (i - start) * ring.n_envs) % stored) % ring.size
             batch.follows[i] = i + 1 < start + length and ring.continues[index]
+            batch.lucky[i] = is_lucky
         n_left -= 1
 
 
@@ -78,7 +81,7 @@ def gather(ring: Ring, batch: Batch) -> None:
         batch.rows[i], batch.next_rows[i] = ring.observations[index], ring.next_observations[index]
         for head in range(ring.actions.shape[1]):
             batch.actions[i, head] = ring.actions[index, head]
-        for member in range(ring.masks.shape[1]):
+        for member in range(ring.masks.shape[1] * batch.is_bootstrapped):
             batch.masks[i, member] = ring.masks[index, member]
         for output in range(ring.legal.shape[1]):
             batch.legal[i, output] = ring.legal[index, output]

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import torch as th
 
+from sb3_ext.storage.candidates import add_candidates
 from sb3_ext.storage.formats import check_format
 from sb3_ext.storage.masks import upgrade_masks
 
-MODEL_FORMAT, BUFFER_FORMAT, PPO_FORMAT, WRAPPER_FORMAT = 3, 3, 2, 2
-# What a model of formats 1 and 2 holds, and that is now a constant or is worked out.
+MODEL_FORMAT, BUFFER_FORMAT, PPO_FORMAT, WRAPPER_FORMAT = 4, 3, 2, 2
+# What an earlier model holds, and that is now gone, a constant or worked out.
 DROPPED = (
     "trace",
     "novelty_gamma",
@@ -20,6 +21,9 @@ DROPPED = (
     "_decay_due",
     "_next_look",
     "_unsmoothed",
+    "average_rewards",
+    "revisit_cost",
+    "revisit_penalty",
 )
 CNN_BONUSES = ("rnd", "noveld", "e3b", "icm")
 
@@ -38,20 +42,27 @@ def upgrade_settings(saved: dict[str, Any]) -> None:
         saved["cut_trace"] = 0.0  # it weighed an uncorrected return, and a corrected one is unstable with it
     if version < 3 and saved.get("two_values"):
         saved["policy_defaults"]["smoothed"] = True  # it starts from the target network, which predict used
+    if version < 4 and saved.get("two_values"):
+        saved["policy_defaults"]["hurried"] = True
     for name in DROPPED:
         saved.pop(name, None)
     saved["format_version"] = MODEL_FORMAT
 
 
 def upgrade_parameters(saved: dict[str, Any], data: dict[str, Any], model: Any) -> None:
-    """Bring state dictionaries of formats 1 and 2 up to date, in place, for ``model`` to take.
+    """Bring state dictionaries up to date, in place, for ``model`` to take.
 
     :param data: the attributes that were saved with them. It loses those that are now among them
     """
     _add_smoothed_net(saved.get("policy", {}), model.policy)
     upgrade_masks(saved)
-    if "policy.optimizer" not in saved or "discovery" in saved:
-        return
+    if "policy.optimizer" in saved and "discovery" not in saved:
+        _to_format_3(saved, data, model)
+    if "discovery" in saved and "evidence" not in saved:
+        add_candidates(saved, model)
+
+
+def _to_format_3(saved: dict[str, Any], data: dict[str, Any], model: Any) -> None:
     for name in ("reward_scale", "ladder"):
         if name in saved:
             saved[name] = saved[name]["_extra_state"]

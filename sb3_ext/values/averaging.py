@@ -14,8 +14,9 @@ import torch as th
 from sb3_ext.parts import Saved
 from sb3_ext.values.learners.autograd import follow, paired
 
-# Unless its value says otherwise, the average is over this share of the updates so far, up to a limit.
-SHARE, MAX_UPDATES = 0.05, 2500
+# The average is over this share of the updates so far, up to a limit. Once there is nothing new to learn,
+# what is left is noise, so it is over the second.
+SHARE, SETTLED_SHARE, MAX_UPDATES = 0.05, 0.2, 2500
 INTERVAL = 32
 
 
@@ -26,7 +27,7 @@ class Averaging(Saved):
 
     def __init__(self, policy: Any) -> None:
         self.policy, self.n_updates, self.n_due, self.is_offline = policy, 0, 0, False
-        self.share = SHARE
+        self._share = SHARE
         self.latest: list[th.Tensor] = []
         self._pairs: list[tuple[th.Tensor, th.Tensor]] = []
 
@@ -38,7 +39,8 @@ class Averaging(Saved):
                 self.latest = []
             self._pairs = paired(policy.q_net, policy.smoothed_net)
 
-    def count_update(self) -> None:
+    def count_update(self, is_settled: bool) -> None:
+        self._share = SETTLED_SHARE if is_settled else SHARE
         self.n_updates, self.n_due = self.n_updates + 1, self.n_due + 1
         if self.n_due >= min(SHARE * self.n_updates, INTERVAL):
             self._catch_up()
@@ -60,11 +62,12 @@ class Averaging(Saved):
 
     def _catch_up(self) -> None:
         if self.n_due:
-            follow(self._pairs, self.n_due / max(min(self.share * self.n_updates, MAX_UPDATES), self.n_due))
+            follow(self._pairs, self.n_due / max(min(self._share * self.n_updates, MAX_UPDATES), self.n_due))
         self.n_due = 0
 
     def _wake(self) -> None:
         self.refresh()
+        self.policy.pass_on_writes()
         if self.latest and self._is_as_left():
             for (own, _), latest in zip(self._pairs, self.latest, strict=True):
                 own.data.copy_(latest)

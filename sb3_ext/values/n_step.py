@@ -13,7 +13,7 @@ from sb3_ext.replay.ring import Ring
 from sb3_ext.replay.samplers import draw_sequences, gather
 from sb3_ext.values.optimism import Optimism
 from sb3_ext.values.targets import without_gaps
-from sb3_ext.values.value import MainValue
+from sb3_ext.values.value import Value
 
 
 def windows(ring: Ring, starts: np.ndarray, n_steps: int) -> tuple[np.ndarray, np.ndarray]:
@@ -35,7 +35,7 @@ def n_step_returns(rewards: np.ndarray, lengths: np.ndarray, gamma: float) -> np
     return np.einsum("bnk,bn->bk", rewards, gamma**steps * (steps < lengths[:, None]))
 
 
-class NStepValue(MainValue):
+class NStepValue(Value):
     """Q in the task's own units.
 
     :ivar scale: what optimism is multiplied by: the largest reward seen, if that is over 1

@@ -26,7 +26,6 @@ RETRY_BONUS = 0.5
 
 
 class NoveltyObjective(Struct):
-    revisit_penalty: float
     first_visits_only: bool
     carry_on: bool
     retry_bonus: float
@@ -50,9 +49,8 @@ def fill_novelty_batch(
             for output in range(ring.legal.shape[1]):
                 batch.next_legal[i, output] = ring.legal[following, output]
         batch.earns[i] = not (objective.first_visits_only and episodes.revisits[index])
-        batch.rewards[i, 0] = -objective.revisit_penalty * episodes.revisits[index]
-        if objective.retry_bonus:
-            batch.rewards[i, 0] += objective.retry_bonus / count_of(ring.pairs, ring.pair_keys[index]) ** 0.5
+        tries = count_of(ring.pairs, ring.pair_keys[index]) if objective.retry_bonus else 1
+        batch.rewards[i, 0] = objective.retry_bonus / tries**0.5
     merge_rows(batch)
 
 
@@ -75,13 +73,12 @@ class NoveltyValue(Value):
         config, sampler, objective = self.config, self.sampler, self.objective
         sampler.length, sampler.distinct_fraction = config.n_steps, config.distinct_fraction
         sampler.recent_fraction = config.recent_fraction
-        objective.revisit_penalty, objective.carry_on = config.revisit_penalty, config.carry_on
-        objective.first_visits_only = config.first_visits_only
+        objective.first_visits_only, objective.carry_on = config.first_visits_only, config.carry_on
         objective.retry_bonus = RETRY_BONUS if config.forced_tries and self.discovery.has_dried_up else 0.0
         self.backup.advantage_coef = config.novelty_advantage
 
     def score(self, observations: ObservationBatch, states: ObservationBatch) -> None:
-        self.actor.novelty_values[:] = self.learner.values(states)[:, 0]
+        self.scores[:] = self.learner.values(states)
 
     def fill(self, batch: Batch) -> None:
         fill_novelty_batch(self.objective, self.sampler, self.experience.episodes, batch)

@@ -1,4 +1,4 @@
-"""The task's rewards, centred and in units of the largest, so that one setting suits any task."""
+"""The task's rewards, centred and scaled, outliers aside, so that one setting suits any task."""
 
 import math
 from typing import Any, ClassVar
@@ -8,13 +8,13 @@ import numpy as np
 from sb3_ext.compiled.jit import kernel
 from sb3_ext.parts import Saved
 
-# A loss counts towards the unit only up to this many times the rewards that are at stake.
-MAX_LOSS_RATIO = 10
-# If there is a larger one, values below this many units are held on a logarithmic scale.
+# A reward counts towards the unit only up to this many times what is at stake.
+MAX_RATIO = 10
+# If there is a larger one, values of its sign beyond this many units are held on a logarithmic scale.
 LINEAR_RANGE = 5.0
 # A unit is at least this many of the best step that goes on, or a network would be slow to reach their sum.
 LEAST_STEPS = 4
-# While an ensemble searches, a unit is at least this many ordinary steps' rewards, since those add up.
+# An ensemble's unit is at least this many ordinary steps' rewards, since those add up.
 ORDINARY_STEPS = 25
 # Until it has reached a goal, it is also at least this. Where steps cost, the priors must outweigh that.
 HOPED_REWARD, HOPED_REWARD_WITH_COSTS = 1.0, 15.0
@@ -57,43 +57,51 @@ def value_bounds(going: list[float], ending: list[float], gamma: float) -> tuple
 class RewardScale(Saved):
     """Follows the rewards seen. A value v means ``unit`` v + ``offset`` in rewards.
 
-    :ivar unit: the largest centred reward's size, but for a loss that would make all others vanish. It is 0
-        until there is anything to learn
-    :ivar linear_range: as ``targets.expanded`` takes it. It is finite only if there is such a loss
+    :ivar unit: the largest centred reward's size, but for one that would make all others vanish: a
+        ruinous loss, or a rare jackpot. It is 0 until there is anything to learn
+    :ivar stakes: the size of reward that has proved to be no outlier, and any that is on probation
+    :ivar linear_range: as ``targets.expanded`` takes it. An end is finite only if there is such a reward
     """
 
-    SAVED: ClassVar[tuple[str, ...]] = ("base", "typical", "smallest", "least_steps", "gamma", "extremes")
+    SAVED: ClassVar[tuple[str, ...]] = (
+        "base",
+        "typical",
+        "smallest",
+        "stakes",
+        "least_steps",
+        "gamma",
+        "extremes",
+    )
     least_steps: float = LEAST_STEPS
 
     def __init__(self) -> None:
         self.base = self.unit = self.offset = self.typical = 0.0
-        self.linear_range = self.smallest = math.inf
+        self.stakes = 0.0, 0.0
+        self.linear_range, self.smallest = (-math.inf, math.inf), math.inf
         self.bounds = 0.0, 0.0
         self.gamma = 0.0  # that the unit was settled for, or NaN if it is due
         self.extremes: list[list[float]] = [[], []]  # of steps that go on, and of endings
-
-    @property
-    def pays_on_the_way(self) -> bool:
-        """Whether a step that did not end its episode has paid more than the base, so that a loop might."""
-        return any(reward > self.base for reward in self.extremes[0])
 
     def start(self, rewards: np.ndarray, ended: np.ndarray, gamma: float, centre: bool) -> None:
         """Take in the warm-up's rewards."""
         self.typical = np.median(abs(rewards[~ended])).item() if not ended.all() else 0.0
         self.base, self.gamma = centre_of(rewards, ended, gamma) if centre else 0.0, math.nan
 
-    def note(self, extremes: list[list[float]], smallest: float) -> None:
+    def note(self, extremes: list[list[float]], smallest: float, stakes: tuple[float, float]) -> None:
         """Take in the least and the most that steps which go on, and which terminate, have paid."""
         for own, (least, most) in zip(self.extremes, extremes, strict=True):
             if least <= most and not (own and own[0] <= least and most <= own[1]):
                 own[:], self.gamma = (min([least, *own]), max([most, *own])), math.nan
         if smallest < self.smallest:
             self.smallest, self.gamma = smallest, math.nan
+        if (stakes := (max(stakes[0], self.stakes[0]), stakes[1])) != self.stakes:
+            self.stakes, self.gamma = stakes, math.nan
 
     def note_rewards(self, rewards: np.ndarray, ended: np.ndarray) -> bool:
         """``note`` for some rewards. Returns whether any was of a new size."""
         kinds = rewards[~ended].tolist(), rewards[ended].tolist()
-        self.note([[min(own, default=math.inf), max(own, default=-math.inf)] for own in kinds], math.inf)
+        extremes = [[min(own, default=math.inf), max(own, default=-math.inf)] for own in kinds]
+        self.note(extremes, math.inf, (abs(rewards).max(initial=0).item(), self.stakes[1]))
         return math.isnan(self.gamma)
 
     def settle(self, gamma: float) -> float:
@@ -103,26 +111,31 @@ class RewardScale(Saved):
         self.gamma, before = gamma, self.unit
         self.base = base = self.base if gamma < 1 else 0.0
         self.offset = base and base / (1 - gamma)
-        seen = [(reward, ended) for ended in (False, True) for reward in self.extremes[ended]]
-        floor = -MAX_LOSS_RATIO * max([self.smallest, self.typical, *(reward for reward, _ in seen)])
-        self.linear_range = LINEAR_RANGE if any(reward < floor for reward, _ in seen) else math.inf
-        sizes = [abs(centred(max(reward, floor), ended, base, gamma)) for reward, ended in seen]
-        self.unit = max([self._least_unit(), *sizes])
+        ceiling = MAX_RATIO * max(self.stakes) or math.inf
+        rewards = [*self.extremes[0], *self.extremes[1]]
+        least, most = min(rewards, default=0.0), max(rewards, default=0.0)
+        # A loss that exploring often meets may be one that the best policy never does.
+        floor = -MAX_RATIO * max(self.smallest, self.typical, min(most, ceiling))
+        # Advantage learning puts an action that misses a jackpot far below zero.
+        low = -LINEAR_RANGE if least < floor or most > ceiling else -math.inf
+        self.linear_range = low, LINEAR_RANGE if most > ceiling else math.inf
+        going, ending = ([min(max(reward, floor), ceiling) for reward in own] for own in self.extremes)
+        sizes = [abs(reward) for own in self._centred(going, ending) for reward in own]
+        self.unit = max([self._least_unit(going, ending), *sizes])
         if not self.unit:
             return 1.0
-        self.bounds = self.bounds_given(self.extremes)
+        low, high = value_bounds(*self._centred(*self.extremes), gamma)
+        self.bounds = low / self.unit, high / self.unit
         return before / self.unit if before else 1.0
 
-    def bounds_given(self, extremes: list[list[float]]) -> tuple[float, float]:
-        """``value_bounds`` in units, for rewards of steps that go on and of those that terminate."""
-        going, ending = (
-            [centred(r, ended, self.base, self.gamma) for r in extremes[ended]] for ended in (False, True)
-        )
-        low, high = value_bounds(going, ending, self.gamma)
-        return low / self.unit, high / self.unit
+    def _centred(self, going: list[float], ending: list[float]) -> tuple[list[float], list[float]]:
+        base, gamma = self.base, self.gamma
+        return [centred(r, False, base, gamma) for r in going], [
+            centred(r, True, base, gamma) for r in ending
+        ]
 
-    def _least_unit(self) -> float:
-        return self.least_steps * (max([self.base, *self.extremes[0]]) - self.base)
+    def _least_unit(self, going: list[float], ending: list[float]) -> float:
+        return self.least_steps * (max([self.base, *going]) - self.base)
 
     def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
         super().load_state_dict(state)
@@ -131,27 +144,15 @@ class RewardScale(Saved):
 
 
 class PriorScale(RewardScale):
-    """The units of an ensemble. They size its priors, so while it searches they allow for unseen rewards.
+    """The units of an ensemble. They size its priors, so they allow for rewards that it has yet to see."""
 
-    Rewards are centred only after the search, since where steps cost, a value of zero is itself hopeful.
-    """
-
-    SAVED = (*RewardScale.SAVED, "most_hoped_steps", "is_searching")
+    SAVED = (*RewardScale.SAVED, "most_hoped_steps")
     most_hoped_steps: float = MOST_HOPED_STEPS
-    is_searching = True
 
     def start(self, rewards: np.ndarray, ended: np.ndarray, gamma: float, centre: bool) -> None:
         super().start(rewards, ended, gamma, centre=False)
 
-    def end_search(self, rewards: np.ndarray, ended: np.ndarray, gamma: float, centre: bool) -> None:
-        """From now on the unit suits the rewards that were found, and the centre these latest ones."""
-        self.is_searching, self.gamma = False, math.nan
-        self.base = centre_of(rewards, ended, gamma) if centre else 0.0
-
-    def _least_unit(self) -> float:
-        if not self.is_searching:
-            return max(self.smallest, super()._least_unit())
-        going, ending = self.extremes
+    def _least_unit(self, going: list[float], ending: list[float]) -> float:
         hoped = HOPED_REWARD_WITH_COSTS if min([0, *going]) < 0 else HOPED_REWARD
         largest = max([0, *map(abs, going)]) or max([0, *map(abs, ending)]) or math.inf
         # An ordinary reward that happens to fall on the last step is no goal.

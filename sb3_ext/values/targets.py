@@ -76,18 +76,19 @@ def moved_towards(values: th.Tensor, actions: th.Tensor, later: th.Tensor, trace
     return values + shift[:, :, None] * F.one_hot(actions, values.shape[2]).sum(1, keepdim=True)
 
 
-def expanded(outputs: th.Tensor, linear_range: float) -> th.Tensor:
-    """The values that a network's outputs z stand for: z down to -L, and 1 - L - exp(-z - L) below that.
+def expanded(outputs: th.Tensor, low: float, high: float) -> th.Tensor:
+    """The values that a network's outputs z stand for: z from low to high, and exponential beyond them.
 
-    One ruinous action then takes up little of the network's range, and leaves it precise for the others.
+    Above, it is high + exp(z - high) - 1, and below likewise. One ruinous action or one jackpot then takes up
+    little of the network's range, and leaves it precise for the others.
     """
-    beyond = (-outputs - linear_range).clamp(0, MAX_EXPONENT)
-    return outputs + beyond - beyond.expm1()
+    below, above = (beyond.clamp(0, MAX_EXPONENT) for beyond in (low - outputs, outputs - high))
+    return outputs - (below.expm1() - below) + (above.expm1() - above)
 
 
-def steepness(values: th.Tensor, linear_range: float) -> th.Tensor:
+def steepness(values: th.Tensor, low: float, high: float) -> th.Tensor:
     """The slope of ``expanded`` where it gives these values."""
-    return (1 - values - linear_range).clamp(min=1)
+    return 1 + th.maximum(low - values, values - high).clamp(min=0)
 
 
 def td_target(rewards: th.Tensor, discounts: th.Tensor, next_values: th.Tensor) -> th.Tensor:
@@ -124,8 +125,9 @@ def unbiased_targets(
     and else ``cut_trace``. Since c does not depend on how a' turned out, and y' - Q(s', a') averages to zero
     once Q is right, neither exploring nor luck moves the values that it settles at.
 
-    Where a' was not greedy and y' beat V(s'), a share ``imitation`` of that excess is added too. That does
-    favour luck, so an agent lets it fade.
+    The hurried estimate differs in two ways, either of which can change the best policy. A step on a loop
+    loses a share of a positive y. And where a' was not greedy and y' beat V(s'), a share ``imitation`` of
+    that excess is added, which favours luck.
     """
     after, here = old[steps.next_rows], old[steps.rows]
     value = best_value(
@@ -135,14 +137,15 @@ def unbiased_targets(
     # A member's sequence stops at a transition that is masked from it.
     follows = steps.follows[:, None] * steps.masks.roll(-1, 0)
     traces = th.where(is_greedy, backup.trace, backup.cut_trace) * follows
-    imitation = backup.imitation * follows * ~is_greedy
+    is_hurried = th.arange(old.shape[1], device=old.device) == backup.hurried
+    imitation = backup.imitation * follows * ~is_greedy * is_hurried
     expected = taken(here, steps.actions) + backup.advantage_coef * action_gap(here, steps)
-    slopes, wanted = steepness(taken(here, steps.actions), backup.linear_range), expected
+    slopes, wanted = steepness(taken(here, steps.actions), backup.linear_low, backup.linear_high), expected
     for _ in range(length):
         surprises, excess = (wanted - expected) / slopes, (wanted.roll(-1, 0) - value).clamp(min=0)
         later = value.clamp(backup.low, backup.high) + traces * surprises.roll(-1, 0) + imitation * excess
         wanted = td_target(steps.rewards, steps.discounts, later)
-        wanted = wanted - steps.costs[:, None] * wanted.clamp(min=0)
+        wanted = wanted - steps.costs[:, None] * is_hurried * wanted.clamp(min=0)
     return wanted
 
 
@@ -162,13 +165,18 @@ def unbiased_errors(
 
     Each error is divided by the ``steepness`` at Q(s, a). That does not depend on y, so Q still settles at
     y's mean, however rare or large its parts. The error's slope by the network's output is then 1.
+
+    A hurried error is at most 1, or replaying a jackpot would shake the layers that it shares.
     """
     outputs = taken(online[steps.rows], steps.actions)
-    online, old = expanded(online.detach(), backup.linear_range), expanded(old, backup.linear_range)
+    linear = backup.linear_low, backup.linear_high
+    online, old = expanded(online.detach(), *linear), expanded(old, *linear)
     wanted = unbiased_targets(online, old, steps, backup, length)
     wanted = wanted - backup.advantage_coef * action_gap(online[steps.rows], steps)
     values = taken(online[steps.rows], steps.actions)
-    return (values - wanted) / steepness(values, backup.linear_range) + (outputs - outputs.detach())
+    errors = (values - wanted) / steepness(values, *linear)
+    is_hurried = th.arange(old.shape[1], device=old.device) == backup.hurried
+    return th.where(is_hurried, errors.clamp(-1, 1), errors) + (outputs - outputs.detach())
 
 
 def mean_loss(online: th.Tensor, old: th.Tensor, steps: Steps, backup: Backup, length: int = 1) -> th.Tensor:

@@ -13,27 +13,20 @@ from sb3_ext.compiled.jit import kernel
 from sb3_ext.compiled.structs import Struct
 from sb3_ext.observations import ObservationBatch
 from sb3_ext.parts import Record
-from sb3_ext.replay.aliasing import loop_share
 from sb3_ext.replay.episodes import Episodes
 from sb3_ext.replay.experience import Experience
 from sb3_ext.replay.memories import arrange_rows
-from sb3_ext.replay.reward_averages import sample_means
 from sb3_ext.replay.ring import Ring, has_terminated
 from sb3_ext.replay.samplers import Sampler, draw_sequences, gather
-from sb3_ext.values.averaging import SHARE
 from sb3_ext.values.reward_scale import RewardScale, centred
 from sb3_ext.values.targets import expanded, without_gaps
-from sb3_ext.values.value import MainValue
+from sb3_ext.values.value import Value
 
 TRACE = 0.8
-# The share of the updates that the weights are averaged over, where every outcome is luck.
-LUCKY_SHARE = 0.2
 # Shrinking touches every weight, so it waits until this much is due.
 LEAST_DECAY = 0.005
+# See ``targets.unbiased_targets``.
 IMITATION = 0.6
-# Taken off an action's value by ``predict``, in units, for each time that it was tried in the same state.
-# A young policy needs it to get out of loops. One that often succeeds would be pushed off its way by it.
-REPEAT_PENALTY, LEAST_REPEAT_PENALTY = 0.05, 0.005
 
 
 class TaskObjective(Struct):
@@ -41,7 +34,6 @@ class TaskObjective(Struct):
     base: float
     unit: float
     loop_cost: float
-    revisit_cost: float
 
 
 @kernel
@@ -52,10 +44,10 @@ def draw_task_batch(objective: TaskObjective, sampler: Sampler, episodes: Episod
     gather(ring, batch)
     for i, index in enumerate(batch.indices):
         batch.rewards[i].fill(ring.rewards[index])
-        if episodes.averages.has_noise:
-            sample_means(episodes.averages, index, batch.rewards[i])
         batch.ended[i] = has_terminated(ring, index)
-        batch.costs[i] = loop_share(episodes.loops, ring, index, objective.loop_cost, objective.revisit_cost)
+        batch.costs[i] = objective.loop_cost * episodes.opens_loop[index]
+        if sampler.takes_luck:  # for the hurried estimate alone
+            batch.masks[i, 0] = not batch.lucky[i]
 
 
 @kernel
@@ -64,18 +56,24 @@ def scale_task_batch(objective: TaskObjective, ring: Ring, batch: Batch) -> None
     arrange_rows(ring, batch, batch.indices)
     for i, index in enumerate(batch.indices):
         for k in range(batch.rewards.shape[1]):
-            reward = batch.rewards[i, k] + (ring.noise[index, k] if len(ring.noise) else 0.0)
+            reward = batch.rewards[i, k] + (
+                ring.noise[index, k] if len(ring.noise) and batch.is_bootstrapped else 0.0
+            )
             batch.rewards[i, k] = (
                 centred(reward, batch.ended[i], objective.base, objective.gamma) / objective.unit
             )
         batch.discounts[i] = 0.0 if batch.ended[i] else objective.gamma
 
 
-class TaskValue(MainValue):
+class TaskValue(Value):
     """Q in units of the rewards seen, learnt along sequences of ``n_steps`` steps.
+
+    Its plain estimate is of the task's own return. Whatever could bias that goes to the hurried one alone.
 
     :param favours_rare: whether ``distinct_fraction`` applies to it. Where there is a Q_novel, that has it
     """
+
+    IS_BOOTSTRAPPED = False
 
     def __init__(
         self,
@@ -92,82 +90,80 @@ class TaskValue(MainValue):
         self.sampler.is_unbiased = self.backup.unbiased = True
 
     @property
+    def unit(self) -> float:
+        return self.scale.unit
+
+    @property
     def advantage_coef(self) -> float:
         return self.config.advantage_coef
 
-    @property
-    def trace(self) -> float:
-        """A step's luck would be noise in the targets before it."""
-        return TRACE * (1 - self.luck)
-
-    @property
-    def luck(self) -> float:
-        """Once nothing new turns up, the share of repeated state-action pairs that had another outcome."""
-        loops = self.experience.episodes.loops
-        return self.discovery.has_dried_up * (loops.n_repeats - loops.n_alike) / max(loops.n_repeats, 1)
-
-    @property
-    def repeat_penalty(self) -> float:
-        if not self.discovery.has_partial_view or self.scale.pays_on_the_way:
-            return 0.0
-        return max(REPEAT_PENALTY * self.discovery.trust, LEAST_REPEAT_PENALTY)
-
     def as_returns(self, outputs: np.ndarray) -> np.ndarray:
-        values = expanded(th.from_numpy(outputs), self.scale.linear_range)
+        values = expanded(th.from_numpy(outputs), *self.scale.linear_range)
         values = without_gaps(values, self.advantage_coef, self.actor.heads.tolist())
         return values.numpy() * (self.scale.unit or 1.0) + self.scale.offset
+
+    def value_after(self, index: int) -> float:
+        """The plain estimate of the return that follows this transition."""
+        ring, reader = self.experience.ring, self.experience.reader
+        memory = ring.memories[[index]] if self.policy.memory else None
+        outputs = self.learner.values(reader.of_ids(ring.next_observations[[index]]), memory, smoothed=True)[
+            0, 0
+        ]
+        outputs = np.where(ring.next_legal[index], outputs, outputs.min()) if len(ring.legal) else outputs
+        return self.as_returns(outputs).max().item()
 
     def start(self, sample: Any, indices: np.ndarray) -> None:
         ring, config = self.experience.ring, self.config
         self.scale.start(
             ring.rewards[indices], ring.terminations(indices), config.gamma, config.centre_rewards
         )
-        self.experience.set_base(self.scale.base)
-
-    def refresh(self) -> None:
-        super().refresh()
-        self.experience.set_base(self.scale.base)
 
     def tune(self) -> None:
         config, episodes, scale = self.config, self.experience.episodes, self.scale
-        scale.note(episodes.extremes.tolist(), episodes.smallest)
+        scale.note(episodes.extremes.tolist(), episodes.smallest, episodes.stakes)
         if (factor := scale.settle(config.gamma)) != 1:
             self.rescale(factor)
-        self.experience.set_base(scale.base)
-        self.actor.task_weight = 1.0 if config.scale_with_reward else scale.unit
+        has_hurried = self.learner.online.hurried is not None
 
         sampler = self.sampler
         sampler.length, sampler.best_fraction = config.n_steps, config.best_fraction
         sampler.distinct_fraction = config.distinct_fraction * self.favours_rare
-        sampler.recent_fraction = config.recent_fraction
+        sampler.recent_fraction, sampler.takes_luck = config.recent_fraction, has_hurried
 
-        objective, has_partial_view = self.objective, episodes.loops.are_to_blame
+        objective = self.objective
         objective.gamma, objective.base, objective.unit = config.gamma, scale.base, scale.unit
-        # With memory, going back may be how to find something out, so there the costs only hasten the start.
-        blame = has_partial_view * (episodes.trust if config.memory else 1.0)
-        objective.loop_cost, objective.revisit_cost = blame * config.loop_cost, blame * config.revisit_cost
+        objective.loop_cost = config.loop_cost
 
         backup = self.backup
         backup.double_q, backup.huber = config.double_q, config.loss == "huber"
-        backup.advantage_coef = self.advantage_coef
+        backup.advantage_coef, backup.trace = self.advantage_coef, TRACE
         # With nothing new left to find, precision matters more than speed.
-        backup.trace = self.trace
-        self.averaging.share = SHARE + (LUCKY_SHARE - SHARE) * self.luck
         backup.cut_trace = 0.0 if self.discovery.has_dried_up else config.cut_trace
-        # Under a partial view, good news also travels back through exploring steps while it is rare.
-        backup.imitation = IMITATION * episodes.trust * has_partial_view
+        backup.hurried, backup.imitation = 1 if has_hurried else -1, IMITATION
         backup.low, backup.high = scale.bounds if config.clip_values else (-math.inf, math.inf)
-        backup.linear_range = scale.linear_range
+        backup.linear_low, backup.linear_high = scale.linear_range
 
     def rescale(self, factor: float) -> None:
         """The unit has changed, so that values would keep their meaning if multiplied by ``factor``."""
-        # A unit shrinks only once a ruinous loss proves to be the exception, and that is then learnt anew.
+        # A unit shrinks only once a huge reward proves to be the exception, and that is then learnt anew.
         for network in {self.policy.q_net, self.policy.q_net_target, self.policy.greedy_net}:
             network.scale_output(min(factor, 1))
 
     def score(self, observations: ObservationBatch, states: ObservationBatch) -> None:
-        if self.scale.unit:
+        if not self.scale.unit:
+            return
+        is_greedy = self.actor.is_greedy
+        if not is_greedy.all():
             super().score(observations, states)
+        if is_greedy.any():
+            self.scores[is_greedy] = self.learner.values(observations, self.actor.memory, smoothed=True)[
+                is_greedy
+            ]
+
+    def new_batch(self, size: int) -> Batch:
+        batch = super().new_batch(size)
+        batch.is_bootstrapped = self.IS_BOOTSTRAPPED
+        return batch
 
     def fill(self, batch: Batch) -> None:
         draw_task_batch(self.objective, self.sampler, self.experience.episodes, batch)
@@ -189,7 +185,6 @@ class TaskValue(MainValue):
             each = self.config.input_decay * self.learner.optimizer.param_groups[0]["lr"]
             if each and n_updates % (interval := math.ceil(LEAST_DECAY / each)) == 0:
                 self.learner.online.scale_inputs(math.exp(-interval * each))
-        super().after_update(n_updates)
 
     def log(self, record: Record) -> None:
         record("train/task_value", self.recent_returns().max(2).mean().item())

@@ -33,25 +33,25 @@ def by_member(network):
 
 
 def weights(model):
-    return th.cat([part.flatten(1) for part in by_member(model.q_net)], dim=1)
+    return th.cat([part.flatten(1) for part in by_member(model.policy.ensemble[0])], dim=1)
 
 
 def test_priors_differ_and_never_change(build):
     model = build(tau=0.5)
-    priors = {key: value.clone() for key, value in model.q_net.prior.q_net.state_dict().items()}
+    priors = {key: value.clone() for key, value in model.policy.ensemble[0].prior.q_net.state_dict().items()}
     before = weights(model)
     model.learning_starts = 0
     model.learn(30)
     assert (weights(model) != before).any(dim=1).all()
-    for network in (model.q_net, model.q_net_target):
+    for network in (model.policy.ensemble[0], model.policy.ensemble_target):
         th.testing.assert_close(network.prior.q_net.state_dict(), priors, rtol=0, atol=0)
-    values = model.q_net.prior.member_values(model.loop.experience.recent_observations().inputs)
+    values = model.policy.ensemble[0].prior.member_values(model.loop.experience.recent_observations().inputs)
     assert values.std(dim=1).min() > 0
 
 
 @pytest.mark.parametrize(
     ("bounded", "own"),
-    [(False, {}), (True, {"best_fraction": 0, "clip_values": False, "average_rewards": False})],
+    [(False, {}), (True, {"best_fraction": 0, "clip_values": False})],
 )
 def test_a_masked_transition_gives_its_member_no_gradient(build, bounded, own):
     first, second = (build(mask_prob=0.5, bounded=bounded, **own) for _ in range(2))
@@ -67,11 +67,11 @@ def test_a_masked_transition_gives_its_member_no_gradient(build, bounded, own):
     assert (weights(first) == weights(second)).all(dim=1).tolist() == [False, True, False]
 
 
-@pytest.mark.parametrize("network", ["q_net", "q_net_target"])
+@pytest.mark.parametrize("network", ["ensemble_net", "ensemble_target"])
 @pytest.mark.parametrize("settings", [{}, {"max_grad_norm": 0.05, "double_q": True, "advantage_coef": 0.5}])
 def test_a_member_depends_on_its_own_weights_and_target_alone(build, network, settings):
     first, second = (build(loss="mse", **settings) for _ in range(2))
-    for part in by_member(getattr(second, network)):
+    for part in by_member(getattr(second.policy, network)):
         part[1] *= 20
     for model in (first, second):
         model.train(4, 32)
@@ -92,7 +92,7 @@ def test_prior_l2_pulls_each_member_to_its_own_start(small):
     model.learning_starts = 99
     start = weights(model.learn(20))
     model.replay_buffer.masks[:] = False
-    for part in by_member(model.q_net):
+    for part in by_member(model.policy.ensemble[0]):
         part += 1
     model.train(1, 8)
     th.testing.assert_close(weights(model), start + 1 - 0.1 * 2 * 0.5)
@@ -125,39 +125,40 @@ class Members(BaseCallback):
 
     def _on_step(self):
         model = self.model
-        values = model.q_net.member_values(th.tensor(model._last_obs))
+        values = model.policy.ensemble[0].member_values(th.tensor(model._last_obs))
         greedy = values[range(2), model.loop.actor.members].argmax(1)
+        explores = model.loop.actor.explores & ~model.loop.actor.is_greedy
         if model.warmed_up:
-            np.testing.assert_array_equal(self.locals["actions"], greedy)
-        self.rows.append((model.loop.actor.members.copy(), self.locals["dones"]))
+            np.testing.assert_array_equal(self.locals["actions"][explores], greedy[explores])
+        self.rows.append((model.loop.actor.members.copy(), self.locals["dones"], explores))
         return True
 
 
 def test_each_env_follows_its_own_member_for_a_whole_episode(small):
     limits = [lambda n=n: gym.make("CartPole-v1", max_episode_steps=n) for n in (3, 5)]
     record = Members()
-    small("bsp", DummyVecEnv(limits), n_members=20, learning_starts=1, loop_penalty=0.0).learn(
-        120, callback=record
-    )
-    members, dones = (np.array(column) for column in zip(*record.rows[1:], strict=True))
+    only_exploring = {"betas": (1e9, 0), "exploration_final_eps": 0.0, "loop_penalty": 0.0}
+    small("bsp", DummyVecEnv(limits), n_members=20, learning_starts=1, **only_exploring).learn(120, record)
+    members, dones, explores = (np.array(column) for column in zip(*record.rows[1:], strict=True))
     changed = members[1:] != members[:-1]
-    assert not changed[~dones[:-1]].any()
-    assert changed[dones[:-1]].mean() > 0.8
-    assert (members[:, 0] != members[:, 1]).mean() > 0.8
+    assert explores.mean() > 0.3 and not changed[~dones[:-1]].any()
+    assert changed[dones[:-1] & explores[:-1]].mean() > 0.8
+    assert (members[:, 0] != members[:, 1])[explores.all(1)].mean() > 0.8
 
 
 def test_members_take_turns_and_carry_on_after_loading(small, tmp_path):
     model = small("bsp", gym.make("DeepSea-v0", size=4), learning_starts=4)
     acting = []
-    model.learn(20, callback=lambda *_: acting.append(int(model.loop.actor.members[0])) or True)
-    assert acting[::4] == [0, 0, 1, 2, 0]
+    actor = model.loop.actor
+    model.learn(60, callback=lambda *_: acting.append((actor.members.item(), actor.explores.item())) or True)
+    assert [member for member, explores in acting[4::4] if explores][:5] == [0, 1, 2, 0, 1]
     model.save(tmp_path / "model")
     assert type(model).load(tmp_path / "model").turns.taken == model.turns.taken
 
 
 def test_a_state_that_switches_off_every_unit_still_learns(small):
     model = small("bsp", gym.make("DeepSea-v0", size=9)).learn(30)
-    first = model.q_net.q_net[0]
+    first = model.policy.ensemble[0].q_net[0]
     with th.no_grad():
         first.bias.fill_(-100)
     before = first.weight.clone()
@@ -171,10 +172,19 @@ def test_values_and_spread_are_public_and_logged(small):
     values = model.member_q_values(states)
     assert values.shape == (40, 3, 2)
     np.testing.assert_allclose(model.q_spread(states[0]), values[0].std(axis=0), rtol=1e-4)
-    np.testing.assert_array_equal(model.predict(states, deterministic=True)[0], values.mean(1).argmax(1))
     model.logger.dump = lambda step: None
     model.dump_logs()
     assert model.logger.name_to_value["exploration/q_spread"] == pytest.approx(values.std(1).mean(), rel=1e-4)
+
+
+@pytest.mark.parametrize("bounded", [True, False])
+def test_the_priors_reach_predict_only_in_the_published_agent(small, bounded):
+    model = small("bsp", bounded=bounded).learn(40)
+    states = model.replay_buffer.observations[:, 0]
+    model.policy.ensemble[0].prior.q_net[-1].bias.data[..., 1] += 1000
+    assert (model.member_q_values(states).argmax(2) == 1).all()
+    assert (model.q_values(states)[:, 1] > 100).any() != bounded
+    assert (model.predict(states, deterministic=True)[0] == model.q_values(states).argmax(1)).all()
 
 
 def test_the_defaults_learn_deep_sea_and_no_prior_or_ensemble_does_not():
@@ -195,7 +205,7 @@ def test_the_unit_allows_for_rewards_not_yet_seen():
         for reward, ended in [*((reward, False) for reward in warm_up), *later]:
             extremes = [[np.inf, -np.inf], [np.inf, -np.inf]]
             extremes[ended] = [reward, reward]
-            scale.note(extremes, abs(reward) or np.inf)
+            scale.note(extremes, abs(reward) or np.inf, (abs(reward), 0.0))
         scale.settle(0.99)
         copy = PriorScale()
         copy.load_state_dict(scale.state_dict())
@@ -228,7 +238,7 @@ def test_values_stay_bounded_where_the_plain_update_diverges(noise_env):
         model.learn(20).replay_buffer.rewards[:] = 0
         for _ in range(600):
             model.train(1, 16)
-            model.loop.main.learner.update_target(1.0)
+            model.loop.update_targets(1.0)
         return abs(model.member_q_values(model.replay_buffer.observations[:, 0])).max()
 
     assert largest(True) < 20 < 200 < largest(False)
@@ -258,7 +268,7 @@ def test_predict_follows_the_weights_slowly(small):
 def test_members_without_priors_keep_their_own_random_start():
     env = gym.make("DeepSea-v0")
     own, beside_prior = (
-        BootstrappedDQN("MlpPolicy", env, prior_scale=scale, seed=0).q_net.q_net[-1].weight
+        BootstrappedDQN("MlpPolicy", env, prior_scale=scale, seed=0).policy.ensemble_net.q_net[-1].weight
         for scale in (0, 2)
     )
     th.testing.assert_close(own, 10 * beside_prior)

@@ -17,7 +17,6 @@ from sb3_ext.compiled.hashing import Random
 from sb3_ext.replay import episodes as module
 from sb3_ext.replay.buffer import TransitionBuffer
 from sb3_ext.replay.episodes import Episodes
-from sb3_ext.replay.reward_averages import RewardAverages
 from sb3_ext.replay.samplers import Sampler, draw_sequences
 from sb3_ext.values.reward_scale import RewardScale, centred, value_bounds
 
@@ -37,7 +36,7 @@ def walk(buffer, *paths, total=0.0, ends=True):
 
 
 def read(buffer):
-    episodes = Episodes(buffer.ring, 0.0, True, RewardAverages(0, 0))
+    episodes = Episodes(buffer.ring, interrupts=True)
     episodes.catch_up()
     return episodes
 
@@ -68,7 +67,7 @@ def test_an_endless_episode_is_interrupted_and_marks_no_overwritten_step():
         walk(buffer, [start, end], ends=False)
         episodes.catch_up()
         interruptions += episodes.is_interrupted[0]
-    assert (interruptions, episodes.revisits.sum(), episodes.loops.opens.sum()) == (2, 0, 0)
+    assert (interruptions, episodes.revisits.sum(), episodes.opens_loop.sum()) == (2, 0, 0)
 
 
 def test_centring_lowers_every_return_alike():
@@ -88,11 +87,11 @@ def test_bounds():
 def test_a_cost_for_each_step_becomes_one_reward_at_the_goal():
     scale, loaded = RewardScale(), RewardScale()
     scale.base = -1.0
-    scale.note([[-1.0, -1.0], NONE], 1.0)
+    scale.note([[-1.0, -1.0], NONE], 1.0, (1.0, 0.0))
     assert (scale.settle(0.75), scale.unit) == (1, 0)
-    scale.note([NONE, [-1.0, -1.0]], 1.0)
+    scale.note([NONE, [-1.0, -1.0]], 1.0, (1.0, 0.0))
     assert (scale.settle(0.75), scale.unit, scale.offset, scale.bounds) == (1, 3, -4, (0, 1))
-    scale.note([[-7.0, -1.0], NONE], 1.0)
+    scale.note([[-7.0, -1.0], NONE], 1.0, (1.0, 0.0))
     assert (scale.settle(0.75), scale.unit, scale.bounds) == (0.5, 6, (-4, 0.5))
     loaded.load_state_dict(scale.state_dict())
     assert (loaded.unit, loaded.offset, loaded.bounds) == (6, -4, (-4, 0.5))
@@ -103,7 +102,7 @@ def ladder_of(n_betas, n_envs, total=0.0):
     episodes = SimpleNamespace(
         returns=np.full(n_envs, total), is_done=[True], best_return=1.0, worst_return=0.0
     )
-    actor = Actor(n_envs, 1, np.array([0, 2]), Random(0))
+    actor = Actor(n_envs, np.array([0, 2]), Random(0))
     config = Config(betas=range(n_betas, 0, -1))
     return Ladder(SimpleNamespace(episodes=episodes, config=config), actor, Detours(actor))
 

@@ -118,3 +118,13 @@ def test_a_run_that_diverges_says_so(small):
     sgd = {"optimizer_class": th.optim.SGD}
     with pytest.raises(ValueError, match=r"diverged.*learning_rate"):
         small("rnd", learning_rate=1e19, loss="mse", max_grad_norm=np.inf, policy_kwargs=sgd).learn(50)
+
+
+def test_an_observation_that_overflows_the_network_is_named(small):
+    count = iter(range(1000))
+    space = gym.spaces.Box(-np.inf, np.inf, (4,))
+    env = gym.wrappers.TransformObservation(
+        gym.make("CartPole-v1"), lambda state: state + np.float32(1e30 * (next(count) == 50)), space
+    )
+    with pytest.raises(ValueError, match=r"an observation of size 1e\+30"):
+        small("approx-rnd", env).learn(120)

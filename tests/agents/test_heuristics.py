@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ext.acting.actor import Actor
 from sb3_ext.acting.detours import Detours, choose, note_steps
@@ -15,36 +14,11 @@ from sb3_ext.networks.input_ranges import InputRanges
 from sb3_ext.networks.scaling import scaler_for
 from sb3_ext.replay.buffer import TransitionBuffer
 from sb3_ext.replay.episodes import Episodes
-from sb3_ext.replay.reward_averages import RewardAverages
-from sb3_ext.replay.samplers import Sampler, draw_sequences
+from sb3_ext.replay.samplers import Sampler
 from sb3_ext.values import targets
 from sb3_ext.values.reward_scale import RewardScale, centre_of
 from sb3_ext.values.targets import Steps
 from sb3_ext.values.task import TaskObjective, draw_task_batch
-
-
-class Turnstile(gym.Env):
-    """From 0, action 0 leads to 1 or 2, and any action leads back. The second action pays and ends.
-
-    :param hidden: whether one coin decides for a whole episode, or each step has its own
-    """
-
-    observation_space, action_space = spaces.Discrete(3), spaces.Discrete(2)
-
-    def __init__(self, hidden, wage=0.0):
-        self.hidden, self.wage = hidden, wage
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.state, self.steps, self.coin = 0, 0, self.np_random.integers(2)
-        return 0, {}
-
-    def step(self, action):
-        self.steps += 1
-        if self.state == 0 and action == 1:
-            return 0, 1.0, True, False, {}
-        self.state = 0 if self.state else 1 + (self.coin if self.hidden else self.np_random.integers(2))
-        return int(self.state), self.wage * (self.state == 2), False, self.steps == 20, {}
 
 
 def stored(steps, size=100):
@@ -52,82 +26,44 @@ def stored(steps, size=100):
     buffer = TransitionBuffer(size, spaces.Discrete(99), spaces.Discrete(3), "cpu")
     for state, action, reward, after, terminated in steps:
         buffer.add(*(np.array([part]) for part in (state, after, action, reward, terminated)), [{}])
-    episodes = Episodes(buffer.ring, 0.0, True, RewardAverages(0, 0))
+    episodes = Episodes(buffer.ring, interrupts=True)
     episodes.catch_up()
     return episodes
 
 
-def played(env, steps=3000):
-    state, rng = env.reset(seed=0)[0], np.random.default_rng(0)
-    for action in (rng.random(steps) < 0.2).astype(int):
-        after, reward, terminated, truncated, _ = env.step(action)
-        yield state, action, reward, after, terminated or truncated
-        state = env.reset()[0] if terminated or truncated else after
-
-
-@pytest.mark.parametrize("hidden", [True, False])
-def test_loops_cost_under_a_hidden_state_and_not_under_chance(hidden):
-    loops = stored(played(Turnstile(hidden)), 3000).loops
-    assert loops.is_aliased == hidden == loops.are_to_blame
-
-
-@pytest.mark.parametrize("kind", ["dense", "sparse", "traps", "retries", "noisy", "lottery"])
-def test_no_fully_observed_task_is_taken_for_a_partly_observed_one(kind):
-    env, rng, steps = gym.make("OracleMDP-v0", kind=kind), np.random.default_rng(0), []
-    state = env.reset(seed=0)[0].argmax()
-    for action in rng.integers(3, size=5000):
-        observation, reward, terminated, truncated, _ = env.step(action)
-        steps.append((state, action, reward, observation.argmax(), terminated or truncated))
-        state = (env.reset()[0] if terminated or truncated else observation).argmax()
-    assert not stored(steps, 5000).loops.is_aliased
-
-
 @pytest.mark.parametrize(
-    ("steps", "opens", "closes"),
+    ("steps", "opens"),
     [
-        ([(0, 0, 0, 1, 0), (1, 0, 0, 0, 0), (0, 1, 0, 0, 0)], [1, 0, 1], [0, 1, 1]),
-        ([(0, 0, 0.1, 1, 0), (1, 0, 0, 0, 0), (0, 1, 0.1, 0, 0)], [0, 0, 0], [0, 0, 0]),
-        ([(0, 0, 0, 1, 0), (1, 0, 0, 1, 1)], [0, 0], [0, 0]),
-        ([(0, 0, 0, 0, 0), (0, 1, 0, 0, 0), (0, 0, 0, 1, 0)], [0, 1, 0], [0, 1, 0]),
+        ([(0, 0, 0, 1, 0), (1, 0, 0, 2, 0), (2, 0, 0, 1, 0), (1, 1, 0, 1, 0)], [0, 1, 0, 1]),
+        ([(0, 0, 0, 1, 0), (1, 0, 0, 1, 1), (2, 0, 0, 0, 0)], [0, 0, 0]),
     ],
-    ids=["futile", "paying", "terminating", "worth retrying"],
+    ids=["loops", "terminating"],
 )
-def test_only_futile_loops_are_marked(steps, opens, closes):
+def test_a_step_costs_if_its_episode_comes_back_to_where_it_began(steps, opens):
     episodes, batch = stored(steps), Batch(100, 1, np.array([0, 3]))
-    for costs, expected in (({"loop_cost": 1}, opens), ({"revisit_cost": 1}, closes)):
-        draw_task_batch(TaskObjective(unit=1, **costs), Sampler(random=Random(0)), episodes, batch)
-        assert batch.costs[np.unique(batch.indices, return_index=True)[1]].tolist() == expected
+    draw_task_batch(TaskObjective(unit=1, loop_cost=1), Sampler(random=Random(0)), episodes, batch)
+    assert batch.costs[np.unique(batch.indices, return_index=True)[1]].tolist() == opens
 
 
-def from_best(episodes):
-    batch = Batch(4000, 1, np.array([0, 3]))
-    draw_sequences(Sampler(random=Random(0), best_fraction=1.0), episodes, batch)
-    return batch.indices
+@pytest.mark.parametrize("repeats", [True, False])
+def test_only_the_hurried_estimate_is_shown_luck_out_of_proportion(repeats):
+    """One step in ten pays 5, and those are the best episodes."""
+    episodes = stored([(0 if repeats else step, 0, 5.0 * (step % 10 == 0), 98, True) for step in range(90)])
+    sampler = Sampler(random=Random(0), best_fraction=0.5, takes_luck=True)
+    draw_task_batch(TaskObjective(unit=1), sampler, episodes, batch := Batch(8000, 2, np.array([0, 3])))
+    plain, hurried = (batch.rewards * batch.masks).sum(0) / batch.masks.sum(0)
+    assert plain == pytest.approx(0.5, abs=0.06)
+    assert hurried == pytest.approx(0.5 + 4.5 * (0.25 if repeats else 0.5), abs=0.1)
 
 
-def test_the_best_episodes_pairs_are_replayed_with_their_outcomes_in_proportion():
-    episodes = stored([(0, 0, 5.0 * (step % 10 == 0), 1, True) for step in range(100)])
-    assert (episodes.ring.rewards[episodes.best] == 5).all()
-    assert episodes.ring.rewards[from_best(episodes)].mean() == pytest.approx(0.5, abs=0.06)
-
-
-@pytest.mark.parametrize(("wins", "share"), [(10, 0.5), (30, 0.125)])
-def test_extra_replay_of_steps_that_never_repeat_fades_as_wins_become_common(wins, share):
-    episodes = stored([(state, 0, state >= 90 - wins, 98, True) for state in range(90)])
-    usual = len(episodes.best) / 90
-    assert np.isin(from_best(episodes), episodes.best).mean() == pytest.approx(
-        share + (1 - share) * usual, abs=0.03
-    )
-
-
-@pytest.mark.parametrize(
-    ("hidden", "memory", "count"), [(True, False, 200), (True, True, 20), (False, False, 20)]
-)
-def test_a_partial_view_without_memory_replays_more_of_the_best_episodes(small, hidden, memory, count):
-    settings = {"buffer_size": 9000, "train_freq": 3000, "exploration_final_eps": 1.0, "memory": memory}
-    episodes = small("dqn", Turnstile(hidden), **settings).learn(6000).loop.experience.episodes
-    assert episodes.ring.dones[episodes.best].sum() == count
-    assert episodes.ring.continues[episodes.best].sum() == len(episodes.best) - count
+def test_the_plain_target_bears_no_cost_and_imitates_nothing():
+    """A first step on a loop is followed by one that was not greedy, and paid 3 where 1 was expected."""
+    values, legal = th.tensor([1.0, 0.0]).expand(2, 2, 2), th.ones(2, 2, dtype=th.bool)
+    given = th.arange(2), th.tensor([1, 1]), th.tensor([[0], [1]]), th.tensor([[0.0], [3.0]]).expand(2, 2)
+    rest = th.tensor([0.5, 0]), th.tensor([True, False]), th.zeros(2, 2), th.tensor([0.2, 0]), th.ones(2, 2)
+    backup = Backup(unbiased=True, hurried=1, imitation=0.5)
+    wanted = targets.unbiased_targets(values, values, Steps([0, 2], *given, *rest, legal, legal), backup, 2)
+    assert wanted[0].tolist() == pytest.approx([0.5, 0.8 * 0.5 * (1 + 0.5 * 2)])
 
 
 def test_favoured_runs_draw_no_lucky_outcome_more_often(small):
@@ -140,7 +76,7 @@ def test_favoured_runs_draw_no_lucky_outcome_more_often(small):
             model.replay_buffer.add(*(np.array([part]) for part in step), [{}])
     model.distinct_fraction = 1.0
     model.train(1, 20_000)
-    drawn = model.loop.main.batch.indices
+    drawn = model.loop.explorer.batch.indices
     reached = model.replay_buffer.next_observations.ravel()[drawn]
     assert (reached == 1).sum() / (reached < 3).sum() == pytest.approx(0.1, abs=0.025)
 
@@ -162,14 +98,20 @@ def test_the_right_values_are_a_fixed_point_whichever_action_comes_next_and_howe
     th.testing.assert_close(targets.without_gaps(outputs, 0.8, [0, 2]), q_values)
 
 
-def test_outputs_below_the_linear_range_expand_smoothly():
-    outputs = th.tensor([3.0, -2, -3, -1000], requires_grad=True)
-    values = targets.expanded(outputs, 2)
-    assert values[:3].tolist() == pytest.approx([3, -2, -1 - np.e]) and values.isfinite().all()
-    th.testing.assert_close(
-        th.autograd.grad(values[:3].sum(), outputs)[0][:3], targets.steepness(values, 2)[:3]
-    )
-    assert th.equal(targets.expanded(outputs, th.inf), outputs)
+def test_outputs_beyond_the_linear_range_expand_smoothly():
+    outputs = th.tensor([3.0, -2, -3, 5, -1000, 1000], requires_grad=True)
+    values = targets.expanded(outputs, -2, 4)
+    assert values[:4].tolist() == pytest.approx([3, -2, -1 - np.e, 3 + np.e]) and values.isfinite().all()
+    slopes = th.autograd.grad(values[:4].sum(), outputs)[0]
+    th.testing.assert_close(slopes[:4], targets.steepness(values, -2, 4)[:4])
+    assert th.equal(targets.expanded(outputs, -th.inf, th.inf), outputs)
+
+
+def scale_after(steps):
+    episodes, scale = stored(steps), RewardScale()
+    scale.note(episodes.extremes.tolist(), episodes.smallest, episodes.stakes)
+    scale.settle(0.99)
+    return scale
 
 
 @pytest.mark.parametrize(
@@ -177,10 +119,20 @@ def test_outputs_below_the_linear_range_expand_smoothly():
     [([0, 1, -10], 10, True), ([1, 0, -1e4], 10, False), ([-1e4, -2, 0], 20, False), ([1e4, -1], 1e4, True)],
 )
 def test_one_ruinous_loss_does_not_set_the_unit(rewards, unit, is_linear):
-    scale = RewardScale()
-    scale.note([[np.inf, -np.inf], [min(rewards), max(rewards)]], min(filter(None, map(abs, rewards))))
-    scale.settle(0.99)
-    assert (scale.unit, scale.linear_range == np.inf) == (unit, is_linear)
+    scale = scale_after([(state, 0, reward, 98, True) for state, reward in enumerate(rewards)])
+    assert (scale.unit, scale.linear_range == (-np.inf, np.inf)) == (unit, is_linear)
+
+
+@pytest.mark.parametrize(
+    ("prizes", "n_later", "unit"),
+    [([0], 0, 10), ([0, 0], 40, 1e4), ([7], 20, 1e4), ([7], 40, 10), ([7, 8], 40, 1e4)],
+    ids=["luck", "changed", "perhaps a goal", "never again", "reached twice"],
+)
+def test_a_huge_reward_sets_the_unit_unless_it_proves_to_be_an_outlier(prizes, n_later, unit):
+    usual = [(state, 0, 1.0, 98, True) for state in (0, 1, 0)]
+    lucky = [(state, 0, 1e4, 98, True) for state in prizes]
+    scale = scale_after([*usual, *lucky, *[usual[1]] * n_later])
+    assert (scale.unit, scale.linear_range[1] < np.inf) == (unit, unit == 10)
 
 
 @pytest.mark.parametrize(
@@ -199,7 +151,7 @@ def test_the_centre_comes_from_steps_that_go_on(rewards, ended, base):
 
 def actor_of(buffer):
     """One that prefers the first of two actions in state 0."""
-    actor = Actor(1, 1, np.array([0, 2]), Random(0))
+    actor = Actor(1, np.array([0, 2]), Random(0))
     actor.states[0] = buffer.identify(np.array([0]))[0][1]
     return actor, Detours(actor)
 
@@ -241,7 +193,7 @@ def test_an_action_is_held_only_once_none_has_had_an_effect_and_until_one_does()
 @pytest.mark.parametrize("agent", ["approx-rnd", "bsp"])
 def test_an_episode_that_never_ends_still_changes_how_it_explores(small, agent):
     model = small(agent, gym.make("OracleMDP-v0", kind="endless"), train_freq=50).learn(1010)
-    assert (model.ladder.steps > 0).all() if agent == "approx-rnd" else model.turns.taken == 6
+    assert (model.ladder.steps > 0).all() and (agent == "approx-rnd" or model.turns.taken > 1)
 
 
 @pytest.mark.parametrize("is_dict", [False, True])
@@ -261,51 +213,10 @@ def test_an_entry_is_scaled_afresh_only_when_it_proves_far_off(is_dict):
     th.testing.assert_close(*[(scaled["x"] if is_dict else scaled)[0, part] for part in ([0] * 4, range(4))])
 
 
-def looping(small, env):
-    """An agent that has seen enough of ``env``, and whose greedy choice is the first action, by a little."""
-    model = small("approx-rnd", env, buffer_size=3000, train_freq=2500, exploration_final_eps=1.0).learn(2500)
-    with th.no_grad():
-        model.policy.greedy_net.q_net[-1].bias[0] = 0.125
-    model.discovery.trust = 1.0
-    return model
-
-
-def test_given_its_state_predict_leaves_a_loop_of_a_partly_observed_task(small, tmp_path):
-    looping(small, make_vec_env(lambda: Turnstile(hidden=True))).save(tmp_path / "model")
-    model, state, actions = type(small("approx-rnd")).load(tmp_path / "model"), None, []
-    for step in range(5):
-        action, state = model.predict(
-            np.array([0, 0]), state, np.array([False, step == 2]), deterministic=True
-        )
-        actions.append(action.tolist())
-    assert actions == [[0, 0], [0, 0], [0, 0], [1, 0], [0, 0]]
-    assert model.predict(0, deterministic=True)[0].shape == ()
-    with pytest.raises(ValueError, match="what predict last returned for these 1 envs"):
-        model.predict(0, state)
-
-
-def test_predict_is_pushed_less_once_good_episodes_are_common(small, tmp_path):
-    model = looping(small, Turnstile(hidden=True))
-    model.discovery.trust = 0.01
-    model.save(tmp_path / "model")
-    model, state, actions = type(model).load(tmp_path / "model"), None, []
-    for _ in range(40):
-        action, state = model.predict(0, state, deterministic=True)
-        actions.append(action.item())
-    assert actions.index(1) in (25, 26)  # 0.125 / 0.005
-
-
 def test_retries_do_not_lead_an_exploiting_episode_astray(small):
-    model = small("approx-rnd", Turnstile(hidden=False), betas=(2.0, 1.0)).learn(900)
+    model = small("approx-rnd", gym.make("DeepSea-v0", size=3), betas=(2.0, 1.0), buffer_size=900).learn(900)
     assert model.discovery.has_dried_up
     for rung, beta in enumerate([2.0, 0.1]):
         model.ladder.rungs[0] = rung
         model.loop.tune()
         assert model.loop.actor.betas[0] == beta
-
-
-@pytest.mark.parametrize(
-    "env", [Turnstile(hidden=False), Turnstile(hidden=True, wage=0.1)], ids=["chance", "pays"]
-)
-def test_predict_never_leaves_a_loop_that_may_be_the_best_policy(small, env):
-    assert looping(small, env).predict(0, deterministic=True) == (0, ())

@@ -93,8 +93,8 @@ def test_thompson_acts_on_one_signed_error_for_a_whole_episode(small, scores):
 
 
 def test_repeats_are_counted_among_an_episodes_last_steps():
-    actor = Actor(1, 1, np.array([0, 2]), Random(0), trail_steps=5)
-    actor.repeat_penalty, actor.actions[0] = 1.0, 1
+    actor = Actor(1, np.array([0, 2]), Random(0), trail_steps=5)
+    actor.is_greedy[0], actor.repeat_penalties[0], actor.actions[0] = True, 1.0, 1
     for actor.states[0] in (7, 8, 7, 8, 8, 9, 9):
         remember(actor, 0)
     assert [scores_of(actor, 0).tolist() for actor.states[0] in (7, 8)] == [[0, -1], [0, -2]]

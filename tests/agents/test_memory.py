@@ -1,5 +1,7 @@
 """memory=True: what the network is told, and that training and predict tell it the same."""
 
+import json
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -10,10 +12,9 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 
-from sb3_ext import make_agent
+from sb3_ext import BonusDQN, make_agent
 from sb3_ext.compiled.table import as_rows
 from sb3_ext.networks.memory import MemoryLayout
-from sb3_ext.replay.markov import largest_statistic
 from sb3_ext.replay.memories import Recurrence, advance, recurrence_of, set_counts, summarise
 
 
@@ -182,12 +183,9 @@ def test_steps_that_a_callback_adds_get_their_memories_too():
 
 
 class Coins(gym.Env):
-    """Three coins show, and a last step pays for their parity or, if ``is_markov``, by chance."""
+    """Three coins show, and a last step pays for their parity."""
 
     observation_space, action_space = spaces.Discrete(7), spaces.Discrete(2)
-
-    def __init__(self, is_markov):
-        self.is_markov = is_markov
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -196,26 +194,25 @@ class Coins(gym.Env):
 
     def step(self, action):
         self.steps += 1
-        wins = self.np_random.random() < 0.1 if self.is_markov else action == self.coins.sum() % 2
         observation = 2 * self.steps + self.coins[self.steps] if self.steps < 3 else 6
-        return observation, 33.3 * self.is_markov + (self.steps == 4 and wins), self.steps == 4, False, {}
+        return observation, self.steps == 4 and action == self.coins.sum() % 2, self.steps == 4, False, {}
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_the_memory_is_blank_in_a_task_that_shows_no_need_of_it(seed, tmp_path):
-    make_agent("dqn", Coins(True), memory=True, seed=seed).learn(1700).save(tmp_path / "model")
-    model = type(make_agent("dqn", Coins(True))).load(tmp_path / "model")
-    assert not model.memories.is_needed and not model.predict(1, model.predict(0)[1])[1][2].any()
+def test_a_dependence_that_no_two_steps_show_is_learnt():
+    model = make_agent("approx-rnd", Coins(), memory=True, seed=100).learn(6000)
+    assert evaluate_policy(model, Monitor(Coins()), 40)[0] == 1
 
 
-def test_a_dependence_that_no_two_steps_show_is_found_in_the_end_and_kept(tmp_path):
-    model = make_agent("approx-rnd", Coins(False), memory=True, seed=100).learn(6000)
-    assert evaluate_policy(model, Monitor(Coins(False)), 40)[0] == 1
-    model.save(tmp_path / "model")
-    assert type(model).load(tmp_path / "model").memories.is_needed
+@pytest.mark.filterwarnings("error")
+def test_episodes_of_one_step_need_no_state(small, tmp_path):
+    small("dqn", gym.wrappers.TimeLimit(Coins(), 1), memory=True).learn(60).save(tmp_path / "model")
+    model = BonusDQN.load(tmp_path / "model")
+    assert len({model.predict(0, deterministic=True)[0].item() for _ in range(30)}) == 1
 
 
-def test_the_statistic_of_dependence_by_hand():
-    features, targets = np.array([[1.0, 1], [1, -1], [1, -1], [1, -1]]), np.array([[1.0], [0], [0], [0]])
-    # x is 0.75 and three of 0.25. Its squares sum to 0.75, and so do their expected values.
-    assert largest_statistic(features, targets) == pytest.approx(1.5 / 0.75**0.5)
+def test_a_state_may_go_through_json(small):
+    model = small("dqn", Coins(), memory=True).learn(60)
+    state = model.predict(2, model.predict(1)[1])[1]
+    lists = json.loads(json.dumps([part.tolist() for part in state]))
+    for given in (lists, tuple(np.array(part, float) for part in lists)):
+        np.testing.assert_equal(*(model.predict(4, each, deterministic=True) for each in (given, state)))

@@ -100,7 +100,7 @@ def test_a_file_outlives_a_change_of_defaults(tmp_path, monkeypatch):
     bonus.save(tmp_path / "bonus")
     ensemble.save(tmp_path / "ensemble")
     monkeypatch.setitem(bonus_dqn.APPROX_RND, "k", 3)
-    monkeypatch.setattr(bootstrapped_dqn, "NET_ARCH", [7])
+    monkeypatch.setitem(bootstrapped_dqn.MEMBERS, "net_arch", [7])
     monkeypatch.setattr(bootstrapped_dqn, "LeakyReLU", th.nn.Tanh)
     assert make_agent("approx-rnd", sea()).bonus.k == 3
     state = np.eye(9, dtype="f")
@@ -115,8 +115,11 @@ def test_the_settings_name_what_was_resolved(small):
     assert rnd.settings()["bonus_kwargs"]["convolutional"] is True
     assert any(isinstance(layer, th.nn.Conv2d) for layer in rnd.bonus.modules())
     ensemble = small("bsp", policy_kwargs={"optimizer_kwargs": {"eps": 1e-5}})
-    assert ensemble.settings()["policy_kwargs"]["optimizer_kwargs"] == {"betas": [0, 0.999], "eps": 1e-5}
-    assert ensemble.policy.optimizer.defaults["betas"] == (0, 0.999)
+    assert ensemble.settings()["policy_kwargs"]["ensemble_kwargs"]["optimizer_kwargs"] == {
+        "betas": [0, 0.999],
+        "eps": 1e-5,
+    }
+    assert ensemble.policy.ensemble_optimizer.defaults["betas"] == (0, 0.999)
 
 
 def test_weights_that_are_handed_over_keep_their_input_scale(small):

@@ -51,8 +51,8 @@ def test_a_generated_space_trains_saves_and_loads(seed, is_compiled, small, nois
     ids = model.replay_buffer.ring.observations[:6]
     keys = model.loop.experience.reader.of_ids(ids).keys
     tensors, _ = model.policy.obs_to_tensor(observations := model.replay_buffer.codec.decode(keys))
-    learnt = model.loop.main.learner.values(model.loop.experience.reader.of_ids(ids)).mean(1)
-    np.testing.assert_allclose(learnt, model.q_net(tensors).detach(), atol=1e-4)
+    learnt = model.loop.main.learner.values(model.loop.experience.reader.of_ids(ids))[:, 0]
+    np.testing.assert_allclose(learnt, model.q_net(tensors, hurried=False).detach(), atol=1e-4)
 
     model.save(tmp_path / "model")
     model.save_replay_buffer(tmp_path / "buffer")

@@ -305,7 +305,7 @@ def test_an_extractor_trains_and_reloads(build, extractor, tmp_path):
     layers = {"features_extractor_class": extractor, "net_arch": [8]}
     model = build(TokenQuiz(), policy_kwargs=layers, learning_starts=30, batch_size=4)
     before = flat(model.q_net.features_extractor)
-    model.learn(34).save(tmp_path / "model")
+    model.learn(38).save(tmp_path / "model")
     assert not th.equal(flat(model.q_net.features_extractor), before)
     ids, loaded = np.arange(1, 41).reshape(20, 2), type(model).load(tmp_path / "model", TokenQuiz())
     assert answers(loaded, ids) == answers(model, ids) and loaded.learn(2).num_timesteps == 2

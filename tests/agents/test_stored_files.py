@@ -10,6 +10,7 @@ import pytest
 import torch as th
 from stable_baselines3.common.env_util import make_vec_env
 
+from gym_hardexplore import make
 from sb3_ext import IntrinsicRewardWrapper, make_agent
 from sb3_ext.agents.policies import MlpPolicy
 from sb3_ext.agents.registry import AGENTS
@@ -17,6 +18,10 @@ from sb3_ext.agents.registry import AGENTS
 FOLDERS = sorted((Path(__file__).parents[1] / "fixtures").glob("format-*"))
 EXPECTED = {folder: json.loads((folder / "expected.json").read_text()) for folder in FOLDERS}
 MODELS = [pytest.param(f, name, id=f"{f.name}-{name}") for f in FOLDERS for name in EXPECTED[f]["models"]]
+STATEFUL = [
+    pytest.param(path.parent, path.stem, id=f"{path.parent.name}-{path.stem}")
+    for path in sorted(FOLDERS[0].parent.glob("stateful-*/*.zip"))
+]
 each_format = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 
 
@@ -49,6 +54,24 @@ def test_a_model_acts_as_it_did_and_trains_on(folder, name, tmp_path):
     model.learn(20, reset_num_timesteps=False).save(tmp_path / "again")
     assert model.num_timesteps > expected["steps"] and (model.policy.parameters_to_vector() != before).any()
     assert kind.load(tmp_path / "again").settings() == model.settings()
+
+
+@pytest.mark.parametrize(("folder", "name"), STATEFUL)
+def test_a_model_given_its_state_acts_as_it_did_and_trains_on(folder, name, tmp_path):
+    expected = json.loads((folder / "expected.json").read_text())[name]
+    kind, env = AGENTS[expected["agent"]].load_class(), make(expected["env"], **expected["args"])
+    (observations,) = np.load(folder / f"{name}-observations.npz").values()
+    kind.load(folder / f"{name}.zip", device="cpu").save(tmp_path / "again")
+    model, state, actions = kind.load(tmp_path / "again", env, device="cpu"), None, []
+    for observation in observations:
+        action, state = model.predict(observation, state, deterministic=True)
+        actions.append(action.tolist())
+    assert actions == expected["actions"]
+    np.testing.assert_allclose(model.q_values(observations[0]), expected["q_values"], rtol=1e-4, atol=1e-4)
+    if (buffer := folder / f"{name}-buffer.pkl").exists():
+        model.load_replay_buffer(buffer)
+    before = model.policy.parameters_to_vector()
+    assert (model.learn(20, reset_num_timesteps=False).policy.parameters_to_vector() != before).any()
 
 
 @pytest.mark.parametrize(("name", "settings"), [("approx-rnd", {}), ("bsp", {"n_members": 3})])

@@ -66,7 +66,7 @@ def run(last_reward, **more):
     ],
 )
 def test_targets_along_a_run(steps, settings, expected):
-    backup = Backup(trace=0.5, cut_trace=0.2, **settings)
+    backup = Backup(trace=0.5, cut_trace=0.2, hurried=0, **settings)
     compute = targets.unbiased_targets if backup.unbiased else targets.optimistic_targets
     assert compute(RUN_VALUES, RUN_VALUES, steps, backup, 3)[:, 0].tolist() == pytest.approx(expected)
 
@@ -77,7 +77,7 @@ def test_targets_along_a_run(steps, settings, expected):
         (run(6.5), Backup(), (9 + 1 + 0.25) / 3),  # y is 3, 3 and 6.5, and Q is 0, 2 and 6
         (run(6.5), Backup(huber=True), (2.5 + 0.5 + 0.125) / 3),
         (run(6.5), Backup(advantage_coef=0.5), (9 + 0 + 0.25) / 3),
-        (run(-1.0, costs=th.tensor([1 / 3, 0, 0.5])), Backup(unbiased=True), (4 + 1 + 49) / 3),
+        (run(-1.0, costs=th.tensor([1 / 3, 0, 0.5])), Backup(unbiased=True, hurried=0), 1.0),
         (run(6.5, masks=th.tensor([[0.0], [1], [1]])), Backup(), 1.25 / 3),
     ],
 )

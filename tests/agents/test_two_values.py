@@ -20,7 +20,7 @@ from sb3_ext import (
     UniqueStateVisitCallback,
     make_agent,
 )
-from sb3_ext.agents.config import NOVELTY, TASK, names_read_by
+from sb3_ext.agents.config import LADDER, NOVELTY, TASK, names_read_by
 from sb3_ext.networks.extractors import StridedExtractor
 from sb3_ext.values.novelty import GAMMA
 
@@ -101,15 +101,15 @@ def batches(noise_env, **settings):
 
 
 def test_what_each_value_learns_from(noise_env):
-    (novel, optimistic), (task, backup) = batches(noise_env, reward_coef=0.5, revisit_penalty=0.1)
+    (novel, optimistic), (task, backup) = batches(noise_env, reward_coef=0.5)
     assert novel.next_states.tolist() == [1, 0, 3, 4, 6]  # a termination leads to the next episode's start
     assert novel.discounts.tolist() == pytest.approx([GAMMA] * 5)
-    assert novel.rewards[:, 0].tolist() == pytest.approx([0.5, -0.1, 5, 20, 30])
+    assert novel.rewards[:, 0].tolist() == pytest.approx([0.5, 0, 5, 20, 30])
     assert novel.optimism.tolist() == [[2, 20], [0, 0], [4, 40], [5, 50], [7, 70]]
     assert task.next_states.tolist() == [1, 0, 2, 4, 6]
     assert task.discounts.tolist() == [0.5, 0.5, 0, 0.5, 0.5]
     assert task.rewards[:, 0].tolist() == [0, 0, 0.5, 0, 0.25]  # the unit is four of the last step
-    assert not task.costs.any() and not task.optimism.any()
+    assert task.costs.tolist() == pytest.approx([0.2, 0, 0, 0, 0]) and not task.optimism.any()
     assert (optimistic.unbiased, backup.unbiased, backup.low, backup.high) == (False, True, 0, 1)
 
 
@@ -126,8 +126,9 @@ def test_each_env_acts_on_the_tasks_value_and_its_own_share_of_novelty(small, sc
     model = small("approx-rnd", envs, betas=(3, 0.5), loop_penalty=0.0, scale_with_reward=scales).learn(400)
     model.ladder.rungs[:], states = [1, 0], np.eye(6, dtype="f")[[2, 4]]
     model.ladder.tune()
+    model.loop.actor.is_greedy[:], model.loop.actor.estimates[:] = False, 0
     novelty = model.novelty_values(states) + model.bonus_values(states)
-    task = 8 * model.q_net(th.tensor(states)).numpy(force=True)
+    task = 8 * model.q_net(th.tensor(states), hurried=False).numpy(force=True)
     np.testing.assert_allclose(scores(model, states), task / unit + [[0.5], [3]] * novelty, atol=1e-4)
     assert np.abs(model.q_values(states)).max() > 0.1
 
@@ -150,7 +151,7 @@ def test_long_observations_get_fewer_updates(noise_env, size, expected):
 def test_a_larger_reward_changes_the_unit_and_no_value(small):
     model, states = small("dqn", Corridor()).learn(400), np.eye(6, dtype="f")
     before = model.q_values(states)
-    model.replay_buffer.add(states[:1], states[1:2], np.array([0]), np.array([50]), np.array([False]), [{}])
+    model.replay_buffer.add(states[5:], states[1:2], np.array([0]), np.array([50]), np.array([False]), [{}])
     model.train(0)
     assert model.reward_scale.unit == 4 * 50 and before.max() > 0.1
     np.testing.assert_allclose(model.q_values(states), before, atol=1e-5)
@@ -178,7 +179,7 @@ def test_the_log_shows_both_values_the_betas_and_the_exploiting_return(small):
 OTHER_VALUES = {
     "novelty_advantage": 0.3,
     "input_decay": 1.0,
-    **{"betas": (5, 1), "exploit_share": 0.0, "revisit_penalty": 0.5},
+    **{"betas": (5, 1), "exploit_share": 0.0, "trial_share": 0.0, "loop_cost": 0.0},
     **{"cut_trace": 1.0, "best_fraction": 1.0},
     **dict.fromkeys(["first_visits_only", "carry_on", "centre_rewards"], False),
     **{"n_steps": 2, "double_q": True, "tau": 1.0, "target_update_interval": 50, "advantage_coef": 0.0},
@@ -203,11 +204,11 @@ def test_every_argument_has_an_effect(small):
 
     usual = weights()
     assert [name for name, value in OTHER_VALUES.items() if (weights(**{name: value}) == usual).all()] == []
-    assert {*names_read_by([TASK, NOVELTY])} - {*names_read_by([]), *OTHER_VALUES} == {
+    assert {*names_read_by([TASK, LADDER, NOVELTY])} - {*names_read_by([]), *OTHER_VALUES} == {
         "denoise",
         "clip_values",
-        "revisit_cost",
-        "loop_cost",
+        "hold_actions",
+        "repeat_penalty",
         "forced_tries",
     }
 

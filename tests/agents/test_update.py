@@ -126,7 +126,7 @@ ONE = {"two_values": False}
         ("bsr", sea, {"prior_l2": 0.1}),
         ("ensemble-rlsvi", sea, {}),
         ("dqn", sea, ONE),
-        ("dqn", ruinous, {"learning_rate": 0.02}),
+        ("dqn", ruinous, {"learning_rate": 0.01}),
         ("count", lambda: gym.make("RandomMaze-v0"), ONE),
         ("count", lambda: gym.make("RandomisedChain-v0"), ONE | {"max_grad_norm": 0.01}),
         ("dqn", chain, {"double_q": True}),
@@ -147,7 +147,7 @@ def test_the_compiled_learner_takes_the_plain_steps(small, name, make_env, setti
         assert isinstance(learner, CompiledLearner)
         assert (learner.parameters[0] - first).abs().max() > 0.0005
     losses = [
-        [model.logger.name_to_value[f"train/{key}"] for key in ("loss", "novelty_loss")]
+        [model.logger.name_to_value[f"train/{key}"] for key in ("loss", "novelty_loss", "ensemble_loss")]
         for model in (fast, plain)
     ]
     assert losses[0] == pytest.approx(losses[1], rel=0.01, abs=1e-7)
@@ -162,16 +162,17 @@ def test_the_compiled_loss_is_the_plain_one_with_every_term_at_once(
     env, rng = noise_env(gym.spaces.Discrete(20)), np.random.default_rng(0)
     env.action_space = actions
     model = small("bsp", env, policy_kwargs=MOMENTUM, batch_size=32).learn(60)
-    batch, plain = model.loop.main.batch, make_plain(copy.deepcopy(model))
+    batch, plain = model.loop.explorer.batch, make_plain(copy.deepcopy(model))
     batch.rewards[:], batch.costs[:] = rng.normal(size=(32, 3)), rng.random(32) / 2
     batch.masks[:], batch.optimism[:] = rng.random((32, 3)) < 0.8, rng.random(batch.optimism.shape)
     for legal in (batch.legal, batch.next_legal):
         legal[:] = rng.random(legal.shape) < 0.6
         legal[:, batch.heads[:-1]] = True
     backup = Backup(double_q=double_q, unbiased=unbiased, advantage_coef=0.5, trace=0.8, cut_trace=0.3)
-    backup.imitation, backup.low, backup.high, backup.linear_range = 0.4, -1.0, 0.5, 0.1
+    backup.hurried, backup.imitation, backup.low, backup.high = 1, 0.4, -1.0, 0.5
+    backup.linear_low, backup.linear_high = -0.1, 0.2
     observations = model.loop.experience.reader.of_ids(batch.ids[: batch.n_ids])
-    losses = [each.loop.main.learner.update(observations, batch, backup, 10.0) for each in (model, plain)]
+    losses = [each.loop.explorer.learner.update(observations, batch, backup, 10.0) for each in (model, plain)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
     np.testing.assert_allclose(*(each.policy.parameters_to_vector() for each in (model, plain)), atol=1e-5)
 
@@ -247,8 +248,8 @@ def test_the_kernels_follow_new_parameters_and_a_loaded_buffer(small, tmp_path):
     def cached_and_fresh():
         model.train(0)
         batch = model.loop.experience.recent_observations()
-        cached = model.loop.main.learner.values(batch)
-        return th.tensor(cached), model.q_net.member_values(batch.inputs)
+        cached = model.loop.explorer.learner.values(batch)
+        return th.tensor(cached), model.policy.ensemble_net.member_values(batch.inputs)
 
     old, _ = cached_and_fresh()
     other.save_replay_buffer(tmp_path / "buffer")

@@ -1,8 +1,8 @@
-"""Each test here trains for seconds, so it takes one of the three reporting seeds unless asked for all."""
+"""Each test here trains for seconds, so it takes one of the five reporting seeds unless asked for all."""
 
 import zlib
 
-SEEDS = (100, 101, 102)
+SEEDS = (100, 101, 102, 103, 104)
 
 
 def pytest_generate_tests(metafunc):

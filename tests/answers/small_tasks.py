@@ -159,3 +159,128 @@ class NearGoal(Drawn):
     def outcome(self, action):
         self.cell += action
         return self.cell == 3, self.cell == 3
+
+
+class Walk(gym.Env):
+    """A position that is seen only as one of a few ``views``. Subclasses give ``view`` and ``outcome``."""
+
+    views, time_limit = 6, 100
+    action_space = gym.spaces.Discrete(2)
+    steps_in_all = 0
+
+    @property
+    def observation_space(self):
+        return gym.spaces.Box(0, 1, (self.views,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.steps, self.colour = 0, 0, self.np_random.integers(4)
+        return self._show(), {}
+
+    def step(self, action):
+        self.steps, self.steps_in_all = self.steps + 1, self.steps_in_all + 1
+        reward, ended = self.outcome(int(action))
+        return self._show(), float(reward), bool(ended), self.steps == self.time_limit and not ended, {}
+
+    def view(self):
+        return self.place
+
+    def _show(self):
+        return (np.arange(self.views) == self.view()).astype("f")
+
+
+class Stripes(Walk):
+    """Every other cell has the episode's colour. Leaving at the start pays 0.5, and ten cells on lies 1."""
+
+    def outcome(self, action):
+        if action == 0:
+            return 0.5 * (self.place == 0), True
+        has_won = self.wins()
+        self.place += 1
+        return has_won, has_won
+
+    def view(self):
+        return 0 if self.place == 0 else 1 if self.place % 2 else 2 + self.colour
+
+    def wins(self):
+        return self.place == 9
+
+
+class EndlessStripes(Stripes):
+    """There is no far end, but a step off a coloured cell wins one time in ten."""
+
+    time_limit = 200
+
+    def wins(self):
+        return self.view() > 1 and self.np_random.random() < 0.1
+
+
+class Hall(Walk):
+    """A gate, a porch of the episode's colour, and 20 cells that look alike. Going forward wins."""
+
+    time_limit = 40
+
+    def view(self):
+        return {0: 5, 1: self.colour}.get(self.place, 4)
+
+    def outcome(self, action):
+        self.place = max(self.place + 2 * action - 1, 0)
+        return self.place == 22, self.place == 22
+
+
+class Quiz(Walk):
+    """Four questions pay 1 each. The first right answer to the first one after ``lucky_step`` pays 10,000."""
+
+    views, action_space = 5, gym.spaces.Discrete(4)
+
+    def __init__(self, lucky_step=np.inf):
+        self.lucky_step = lucky_step
+
+    def outcome(self, action):
+        reward = int(action == (2, 0, 3, 1)[self.place])
+        if reward and not self.place and self.steps_in_all >= self.lucky_step:
+            reward, self.lucky_step = 10_000, np.inf
+        self.place += 1
+        return reward, self.place == 4
+
+
+class CostlyMoves(Walk):
+    """On a 6 x 6 grid a move costs 0.01, staying is free, and the far corner pays 1."""
+
+    views, time_limit, action_space = 36, 50, gym.spaces.Discrete(5)
+
+    def outcome(self, action):
+        move = [(0, 1), (1, 0), (0, -1), (-1, 0), (0, 0)][action]
+        self.place = np.add(divmod(self.place, 6), move).clip(0, 5) @ (6, 1)
+        return (self.place == 35) - 0.01 * any(move), self.place == 35
+
+
+class BetterGoal(Walk):
+    """Three steps to the right pay 1. After ``change`` steps in all, three to the left pay 2."""
+
+    views, time_limit = 7, 20
+
+    def __init__(self, change=0):
+        self.change = change
+
+    def view(self):
+        return self.place + 3
+
+    def outcome(self, action):
+        self.place += 2 * action - 1
+        return {3: 1, -3: 2 * (self.steps_in_all > self.change)}.get(self.place, 0), abs(self.place) == 3
+
+
+class CueThenNoise(Drawn):
+    """The first step shows a cue, the later ones random bits, and the fifth asks for the cue."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (9,)), gym.spaces.Discrete(2)
+
+    def draw(self):
+        if self.steps:
+            return [0, 0, self.steps == 4, *self.np_random.integers(2, size=6)]
+        self.cue = self.np_random.integers(2)
+        return np.eye(9)[self.cue]
+
+    def outcome(self, action):
+        return self.steps == 5 and action == self.cue, self.steps == 5

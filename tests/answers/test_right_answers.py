@@ -9,6 +9,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 
+from gym_hardexplore import make
 from sb3_ext import ApproxRNDDQN, IntrinsicRewardWrapper, make_agent
 from sb3_ext.experiments.sweeps.experiment import load_experiment
 
@@ -18,7 +19,9 @@ DRAWS = (np.arange(1000, dtype="f") + 0.5) / 1000
 
 @pytest.fixture(params=["approx-rnd", "bsp"])
 def train(request, seed):
-    return lambda env, steps=STEPS: make_agent(request.param, env, seed=seed).learn(steps)
+    return lambda env, steps=STEPS, **settings: make_agent(request.param, env, seed=seed, **settings).learn(
+        steps
+    )
 
 
 def greedy(model, observations):
@@ -72,9 +75,7 @@ def test_exploring_does_not_blame_one_action_for_a_hidden_time_limit(seed):
 
 
 @pytest.mark.parametrize(("cost", "right"), [(1e4, 1), (1e7, 0)])
-def test_penalty(train, cost, right, request):
-    if cost > 1e4 and "bsp" in request.node.name:
-        request.applymarker(pytest.mark.xfail(reason="bsp can still miss an answer beside so large a loss"))
+def test_penalty(train, cost, right):
     model = train(tasks.Penalty(cost, right))
     assert greedy(model, np.eye(4)).tolist() == [0, 1, 2, 3]
     values = model.q_values(np.eye(4, dtype="f"))
@@ -95,6 +96,44 @@ def test_corridor(train):
             random.reset()
     train(task := tasks.Corridor())
     assert task.arrivals >= random.arrivals / 20 > 5
+
+
+def mean_return(model, env, episodes=20):
+    env.reset(seed=0)
+    return evaluate_policy(model, Monitor(env), episodes)[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "steps"), [(tasks.Stripes, 6000), (tasks.EndlessStripes, 6000), (tasks.Hall, 10_000)]
+)
+def test_cells_that_look_alike_are_walked_through(train, kind, steps):
+    assert mean_return(train(kind(), steps), kind()) == 1
+
+
+@pytest.mark.parametrize("lucky_step", [500, 5500])
+def test_one_jackpot_does_not_flatten_the_other_rewards(train, lucky_step):
+    assert mean_return(train(tasks.Quiz(lucky_step), 6000), tasks.Quiz(), 1) == 4
+
+
+def test_a_free_action_does_not_beat_a_goal_that_costs_to_reach(train):
+    assert mean_return(train(tasks.CostlyMoves(), 10_000), tasks.CostlyMoves(), 1) == pytest.approx(0.9)
+
+
+def test_a_better_goal_that_appears_later_is_taken(train):
+    assert mean_return(train(tasks.BetterGoal(2000), 12_000), tasks.BetterGoal(), 1) == 2
+
+
+def test_a_memory_stays_in_use_however_long_training_goes_on(seed):
+    model = make_agent("approx-rnd", tasks.CueThenNoise(), memory=True, seed=seed)
+    for _ in range(3):
+        assert mean_return(model.learn(4000, reset_num_timesteps=False), tasks.CueThenNoise(), 100) >= 0.95
+
+
+def test_a_good_model_stays_good_when_it_trains_on_without_its_buffer(seed, tmp_path):
+    task = "MiniGrid-DoorKey-5x5-v0"
+    make_agent("approx-rnd", task, seed=seed).learn(12_000).save(tmp_path / "model")
+    model = ApproxRNDDQN.load(tmp_path / "model", make(task))
+    assert mean_return(model.learn(2000, reset_num_timesteps=False), make(task)) > 0.95
 
 
 def test_values(train):

@@ -20,12 +20,12 @@ def pack(tensors: list[Any]) -> np.ndarray:
     return block.numpy()
 
 
-def packed_state(optimizer: th.optim.Optimizer, *moments: str) -> list[np.ndarray]:
+def packed_state(optimizer: th.optim.Optimizer, parameters: list[Any], *moments: str) -> list[np.ndarray]:
     """The step counts and then each moment, packed. They start at zero.
 
     Do not ask before the first step, since an optimiser that has no state counts as untrained.
     """
-    states, parameters = optimizer.state, optimizer.param_groups[0]["params"]
+    states = optimizer.state
     for p in parameters:
         states[p] = states[p] or {"step": th.zeros(()), **{name: th.zeros_like(p) for name in moments}}
     return [pack([states[p][name] for p in parameters]) for name in ("step", *moments)]
@@ -39,15 +39,15 @@ def is_plain(optimizer: th.optim.Optimizer, kind: type, parameters: list[Any]) -
     if any(map(settings.get, VARIATIONS)):
         return False
     counts = {float(optimizer.state.get(p, {}).get("step", 0)) for p in parameters}
-    has_all = list(map(id, settings["params"])) == list(map(id, parameters))
+    has_all = sorted(map(id, settings["params"])) == sorted(map(id, parameters))
     return has_all and len(counts) == 1 and all(p.requires_grad for p in parameters)
 
 
 class PackedAdam:
     """Adam on a ``Network``. The state is the torch optimiser's, which gains each row's last step."""
 
-    def __init__(self, optimizer: th.optim.Optimizer, network: Network) -> None:
-        self._optimizer, self._network = optimizer, network
+    def __init__(self, optimizer: th.optim.Optimizer, parameters: list[Any], network: Network) -> None:
+        self._optimizer, self._parameters, self._network = optimizer, parameters, network
         self._adam: Adam | None = None
         self._settings: tuple[float, ...] = ()
 
@@ -63,10 +63,10 @@ class PackedAdam:
 
     def _bind(self) -> Adam:
         states, group, network = self._optimizer.state, self._optimizer.param_groups[0], self._network
-        counts, first, second = packed_state(self._optimizer, "exp_avg", "exp_avg_sq")
+        counts, first, second = packed_state(self._optimizer, self._parameters, "exp_avg", "exp_avg_sq")
         count = int(counts.item(0))
         last = (
-            states[group["params"][0]]
+            states[self._parameters[0]]
             .setdefault("row_steps", th.full((network.n_rows,), float(count)))
             .numpy()
         )

@@ -58,6 +58,7 @@ class Learner:
     parts: list[Any]  # the modules, parameters and optimiser that it was made for
     anchors: Any = ()  # each member's loss gains pull |its parameters - its anchors|^2
     pull = 0.0
+    smoothed: EnsembleQNetwork | None = None  # the online network's average
 
     def __init__(
         self, online: EnsembleQNetwork, target: EnsembleQNetwork | None, optimizer: th.optim.Optimizer
@@ -71,10 +72,13 @@ class Learner:
         self._steps = 0
 
     @th.no_grad()
-    def values(self, observations: ObservationBatch, memory: np.ndarray | None = None) -> np.ndarray:
-        """Q with its prior, shaped (batch, members, actions)."""
+    def values(
+        self, observations: ObservationBatch, memory: np.ndarray | None = None, smoothed: bool = False
+    ) -> np.ndarray:
+        """Q with its prior, shaped (batch, estimates, actions)."""
         given = None if memory is None else to_device(memory, observations.device)
-        return self.online.member_values(observations.inputs, given).cpu().numpy()
+        network = self.smoothed if smoothed and self.smoothed else self.online
+        return network.estimates(observations.inputs, given).cpu().numpy()
 
     @th.enable_grad()
     def update(self, observations: ObservationBatch, batch: Batch, backup: Backup, max_norm: float) -> float:
@@ -84,7 +88,7 @@ class Learner:
         tensors = {name: to_device(getattr(batch, name), online.device) for name in Steps._fields[1:]}
         loss = mean_loss(online, old, Steps(batch.heads.tolist(), **tensors), backup, longest)
         self.optimizer.zero_grad()
-        (loss * self.online.n_members).backward()
+        (loss * self.online.n_estimates).backward()
         self._descend(max_norm)
         return loss.item()
 
@@ -103,7 +107,7 @@ class Learner:
         n_acted = batch.n_acted
 
         def passed(network: EnsembleQNetwork, rows: Any) -> th.Tensor:
-            return network.member_values(*tree_map(itemgetter(rows), inputs))
+            return network.estimates(*tree_map(itemgetter(rows), inputs))
 
         online = passed(self.online, slice(n_acted))
         with th.no_grad():

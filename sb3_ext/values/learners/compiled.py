@@ -45,11 +45,14 @@ class CompiledLearner(Learner):
         extractor = extractor.flatten if type(extractor) is FlattenExtractor else extractor
         self.rows = RowMaker(online.scaler, extractor, online.features_dim)
 
-    def values(self, observations: ObservationBatch, memory: np.ndarray | None = None) -> np.ndarray:
+    def values(
+        self, observations: ObservationBatch, memory: np.ndarray | None = None, smoothed: bool = False
+    ) -> np.ndarray:
         memory = (
             np.zeros((len(observations), self.online.memory_size), np.float32) if memory is None else memory
         )
-        return q_values(self.network, self.rows(observations), memory)
+        weights = self.network.smoothed if smoothed else self.network.weights
+        return q_values(self.network, weights, self.rows(observations), memory)
 
     def update(self, observations: ObservationBatch, batch: Batch, backup: Backup, max_norm: float) -> float:
         if observations.reader.normaliser is not None:  # whose statistics drift
@@ -86,8 +89,11 @@ class CompiledLearner(Learner):
     def _priors(self) -> list[nn.Parameter]:
         return self.online.prior.trained_parameters() if self.online.prior else []
 
+    def _averages(self) -> list[nn.Parameter]:
+        return self.smoothed.trained_parameters() if self.smoothed else []
+
     def _signature(self) -> list[Any]:
-        tensors = *self.parameters, *self.target_parameters, *self._priors()
+        tensors = *self.parameters, *self.target_parameters, *self._priors(), *self._averages()
         moments = [moment for state in self.optimizer.state.values() for moment in state.values()]
         addresses = [tensor.data_ptr() for tensor in (*tensors, *moments) if th.is_tensor(tensor)]
         return [
@@ -98,7 +104,8 @@ class CompiledLearner(Learner):
 
     def _pack(self) -> None:
         online, optimizer = self.online, self.optimizer
-        widths = [online.features_dim + online.memory_size, *online.net_arch, int(online.action_space.n)]
+        n_outputs = int(online.action_space.n) * online.n_estimates // online.n_members
+        widths = [online.features_dim + online.memory_size, *online.net_arch, n_outputs]
         by_input = not isinstance(online.q_net[0], nn.Linear)
         self._gradients = [th.zeros_like(parameter) for parameter in self.parameters]
         self.network = Network(
@@ -108,6 +115,7 @@ class CompiledLearner(Learner):
             leak=getattr(online.activation_fn(), "negative_slope", 0),
             weights=pack(self.parameters),
             target=pack(self.target_parameters),
+            n_estimates=online.n_estimates,
             prior=pack(self._priors()),
             gradient=pack(self._gradients),
             n_rows=widths[0] if by_input else 0,
@@ -115,11 +123,12 @@ class CompiledLearner(Learner):
             row_size=online.n_members * widths[1],
             touched=np.zeros(widths[0], bool),
         )
+        self.network.smoothed = pack(self._averages()) if self.smoothed else self.network.weights
         self.packed: PackedAdam | PackedRMSprop | None = None
         if is_plain(optimizer, th.optim.Adam, self.parameters):
-            self.packed = PackedAdam(optimizer, self.network)
+            self.packed = PackedAdam(optimizer, self.parameters, self.network)
         elif is_plain(optimizer, th.optim.RMSprop, self.parameters):
-            self.packed = PackedRMSprop(optimizer, self.network)
+            self.packed = PackedRMSprop(optimizer, self.parameters, self.network)
         else:
             wake_all_rows(optimizer, self.parameters[0])
         self._packed_for = self._signature()

@@ -1,0 +1,83 @@
+"""Giving a DQN agent of format 3 or earlier what format 4 added, so that it acts as it did."""
+
+from typing import Any
+
+import torch as th
+from gymnasium.spaces import flatdim
+
+# Format 3's predict took this times its trust off a repeated action, but never less than the second.
+REPEAT_PENALTY, LEAST_REPEAT_PENALTY = 0.05, 0.005
+AVOIDING_REPEATS = 2  # the plain estimate with that penalty, among the candidates
+ORDINARY_STEPS, MAX_SHORT_OBSERVATION = 25, 16
+
+
+def keep_lone_ensemble(saved: dict[str, Any], model: Any) -> bool:
+    """An earlier ensemble had no plain network beside it. Returns whether ``model`` must be built so."""
+    names, defaults = saved.get("policy", {}), model.policy_defaults
+    if "ensemble_kwargs" not in defaults or not names or any(n.startswith("ensemble_net.") for n in names):
+        return False
+    model.policy_defaults = defaults["ensemble_kwargs"] | {"layer_norm": True, "smoothed": True}
+    return True
+
+
+def upgrade_policy(saved: dict[str, Any], policy: Any) -> None:
+    """A policy's state dictionary, in place."""
+    if saved.pop("memory_layout.is_blank", False):  # its weights were trained on zeros
+        for name in [n for n in saved if n.endswith("q_net.0.weight") and not n.startswith("novelty_net.")]:
+            saved[name] = _without_memory(saved[name], policy)
+    if policy.q_net.hurried is None:
+        return
+    last = f"q_net.{len(policy.q_net.q_net) - 1}"
+    for network in ("q_net", "q_net_target", "smoothed_net"):
+        for part in ("weight", "bias"):
+            if (plain := saved.get(f"{network}.{last}.{part}")) is not None:
+                saved.setdefault(f"{network}.hurried.{part}", plain)
+                saved.setdefault(f"{network}.hurried.is_chosen", th.tensor(False))
+
+
+def add_candidates(saved: dict[str, Any], model: Any) -> None:
+    """A model's other state dictionaries, in place. The hurried estimate starts as the plain one."""
+    own, policy, averaging = model.get_parameters(), model.policy, saved["averaging"]
+    saved.update({name: own[name] for name in ("evidence", "trials", "tally") if name in own})
+    saved.pop("memories", None)
+    saved["discovery"] = {"n_episodes": 0, "n_single_steps": 0} | saved["discovery"]
+    latest = averaging["latest"] = list(averaging["latest"])
+    if latest and saved["policy"].get("memory_layout.is_blank", False):
+        first = len(list(policy.q_net.features_extractor.parameters()))
+        latest[first] = _without_memory(latest[first], policy)
+    if policy.q_net.hurried is not None:
+        count = len(policy.q_net.trained_parameters()) - 2
+        order = [*range(count - 1), count - 2, count - 1, count - 1]
+        latest[:count] = [latest[i].clone() for i in order if latest]
+        _reorder(saved["policy.optimizer"], order)
+    if scale := saved.get("reward_scale"):
+        going, ending = scale["extremes"]
+        scale["stakes"] = max(map(abs, [0.0, *going, *ending])), 0.0
+        is_long = flatdim(model.observation_space) > MAX_SHORT_OBSERVATION
+        if model.family == "BootstrappedDQN" and is_long and not saved["discovery"].get("has_repeats"):
+            model.advantage_coef /= 2  # as it was in force
+        if not scale.pop("is_searching", True):  # these keep the unit that it had settled on
+            least = max(
+                scale["smallest"], scale["least_steps"] * (max([scale["base"], *going]) - scale["base"])
+            )
+            scale.update(typical=least / ORDINARY_STEPS, most_hoped_steps=0.0)
+        if saved["discovery"].get("has_partial_view") and all(reward <= scale["base"] for reward in going):
+            saved["evidence"]["assumed"] = AVOIDING_REPEATS
+            model.repeat_penalty = max(REPEAT_PENALTY * saved["discovery"]["trust"], LEAST_REPEAT_PENALTY)
+
+
+def _without_memory(weight: th.Tensor, policy: Any) -> th.Tensor:
+    weight, network = weight.clone(), policy.q_net
+    weight.narrow(network.input_axis, -network.memory_size, network.memory_size).zero_()
+    return weight
+
+
+def _reorder(optimizer: dict[str, Any], order: list[int]) -> None:
+    """Parameter i takes the state that parameter ``order[i]`` had."""
+    (group, *others), states = optimizer["param_groups"], optimizer["state"]
+    if not others:
+        group["params"] = list(range(len(order)))
+        copies = {new: states[old].items() for new, old in enumerate(order) if old in states}
+        optimizer["state"] = {
+            new: {name: th.as_tensor(t).clone() for name, t in own} for new, own in copies.items()
+        }
