@@ -6,7 +6,7 @@ theme: readthedocs
 nav:
   - index.md
   - Tutorials: [tutorials/first-agent.md, tutorials/own-task.md, tutorials/own-bonus.md]
-  - How to: [how-to/actions.md, how-to/masks.md, how-to/goals.md, how-to/memory.md]
+  - How to: [how-to/actions.md, how-to/masks.md, how-to/goals.md, how-to/memory.md, how-to/not-learning.md]
   - Reference:
       - Environments:
           [environments/chain.md, environments/maze.md, environments/deep-sea.md, environments/swing-up.md, environments/bandits.md, environments/oracle.md]

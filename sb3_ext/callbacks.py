@@ -13,7 +13,14 @@ from stable_baselines3.common.vec_env import VecEnv
 from gym_hardexplore.checks import check_integer
 from gym_hardexplore.envs.base import cell_of
 from gym_hardexplore.geometry import NO_GEOMETRY, VisitMap
-from sb3_ext.last_observations import RAW_TERMINAL, keep_last_observations, keep_raw_last_observations
+from sb3_ext.last_observations import (
+    RAW_TERMINAL,
+    has_attr,
+    infos_after_resets,
+    keep_last_observations,
+    keep_raw_last_observations,
+    reset_infos,
+)
 
 _VISITS_BEFORE_WARNING = 2_000
 
@@ -106,16 +113,15 @@ class UniqueStateVisitCallback(BaseCallback):
         self._normaliser = self.model.get_vec_normalize_env()
         if self._normaliser is not None:
             keep_raw_last_observations(self._normaliser, True)
-        self.n_states = env.get_attr("n_states", 0)[0] if env.has_attr("n_states") else None
+        self.n_states = env.get_attr("n_states", 0)[0] if has_attr(env, "n_states") else None
         self._start_map(env)
         self._start_logging_heatmaps()
         if not carrying_on:
-            # A wrapper's own reset_infos is never filled in.
-            for index, info in enumerate(env.unwrapped.reset_infos):
+            for index, info in enumerate(reset_infos(env)):
                 self._visit(info, self.model._last_obs, index)
 
     def _start_map(self, env: VecEnv) -> None:
-        is_drawn = env.has_attr("geometry_arguments") and env.get_attr("kind", 0)[0]
+        is_drawn = has_attr(env, "geometry_arguments") and env.get_attr("kind", 0)[0]
         found = env.get_attr("geometry") if is_drawn else []
         if not found or any(other != found[0] for other in found):
             self.visit_map = None
@@ -144,12 +150,11 @@ class UniqueStateVisitCallback(BaseCallback):
                 f"UniqueStateVisitCallback cannot count for {type(self.model).__name__}, which does not "
                 "show callbacks its steps as Stable-Baselines3's own algorithms do"
             )
-        observations, dones = self.locals["new_obs"], self.locals["dones"]
-        for index, info in enumerate(self.locals["infos"]):
-            if dones[index]:
-                # The environment has already been reset, so this step reached two states.
-                self._visit(info, observations, index, terminal=True)
-                info = self.training_env.unwrapped.reset_infos[index]
+        observations, dones, infos = self.locals["new_obs"], self.locals["dones"], self.locals["infos"]
+        for index, info in enumerate(infos_after_resets(self.training_env, dones, infos)):
+            # After a reset, this step has reached two states. In a merged info, only the second has its id.
+            if dones[index] and (info is not infos[index] or self.key or "state_id" not in info):
+                self._visit(infos[index], observations, index, terminal=True)
             self._visit(info, observations, index)
         self.logger.record("exploration/unique_states", len(self.counts))
         if self.n_states:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gym_hardexplore.checks import check_positive
+from sb3_ext.cli.diagnosis import closing_lines
 from sb3_ext.cli.options import add_env_options, add_eval_env_option, env_arguments, parse_pairs
 from sb3_ext.cli.printing import preset_line, print_evaluating, print_values, progress_bar
 from sb3_ext.experiments.runs.spec import (
@@ -93,7 +94,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from sb3_ext.experiments.reports.heatmaps import draw_run
     from sb3_ext.experiments.runs.building import resolve
-    from sb3_ext.experiments.runs.folder import slug
+    from sb3_ext.experiments.runs.folder import DIAGNOSTICS, read_json, slug
     from sb3_ext.experiments.runs.interrupts import pausing_on_signals
     from sb3_ext.experiments.runs.training import Options, train_run
 
@@ -135,6 +136,8 @@ def run(args: argparse.Namespace) -> int:
         return 130
     print_values(summary)
     print(f"The finished run is in {folder}")
+    if (folder / DIAGNOSTICS).exists():
+        print("", *closing_lines(read_json(folder / DIAGNOSTICS)), sep="\n")
     return 130 if signalled() else 0
 
 

@@ -64,6 +64,24 @@ class AskedDoors(Doors):
         return np.concatenate(self.masks).astype(bool).tolist()
 
 
+class HeldDoors(Doors):
+    def shuffle(self):
+        super().shuffle()
+        self.action_masks = self.masks
+        return {}
+
+
+class ShownDoors(Doors):
+    observation_space = spaces.Dict(action_mask=spaces.MultiBinary(4))
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)[1], {}
+
+    def step(self, action):
+        _, *outcome, shown = super().step(action)
+        return shown, *outcome, {}
+
+
 class Strict(Doors):
     """It takes any action of its space."""
 
@@ -94,7 +112,7 @@ SPACES = {
 
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
-    tasks = {kind.__name__: kind for kind in (Doors, AskedDoors, Strict, Forward)}
+    tasks = {kind.__name__: kind for kind in (Doors, AskedDoors, HeldDoors, ShownDoors, Strict, Forward)}
     tasks["Invalid"] = "sb3_contrib.common.envs:InvalidActionEnvMultiDiscrete"
     tasks["Bits"] = "stable_baselines3.common.envs:BitFlippingEnv"
     for name, task in tasks.items():
@@ -133,6 +151,21 @@ def test_only_legal_actions_are_played(hardexplore, train, sizes):
 )
 def test_every_kind_of_action_stays_in_its_space(hardexplore, agent, kind):
     everything_returns_five(hardexplore, f"{agent} --env-arg kind={kind}")
+
+
+@pytest.mark.parametrize("task", ["HeldDoors-v0", "HeldDoors-v0 --env-arg sizes=[3,4]"])
+def test_masks_that_are_an_attribute_are_passed(hardexplore, task):
+    everything_returns_five(hardexplore, f"dqn {task} {DQN}")
+
+
+def test_a_mask_in_the_observation_is_passed_to_another_package_s_agent():
+    class Obedient:
+        action_space = spaces.Discrete(4)
+
+        def predict(self, observation, state, episode_start, deterministic, action_masks=None):
+            return action_masks.argmax(), state
+
+    assert evaluate(Obedient(), RunSpec("dqn", "ShownDoors-v0"), 2)["greedy_return"] == 5
 
 
 def test_a_sweep_passes_the_masks(hardexplore):

@@ -17,6 +17,7 @@ import torch
 from gym_hardexplore.checks import check_integer
 from gym_hardexplore.envs.oracle import OracleMDP, TabularTask
 from gym_hardexplore.envs.oracle_model import looks_of
+from sb3_ext.acting.mask_sources import mask_of
 from sb3_ext.experiments.runs import checkpoints
 from sb3_ext.experiments.runs.agents import agent_class
 from sb3_ext.experiments.runs.arguments import describe
@@ -47,8 +48,9 @@ class Player:
         self._state: Any = None
 
     def step(self) -> None:
+        masks = self._masks(self._observation)
         action, self._state = next_action(
-            self.model, self._observation, self._state, self.steps == 0, self._masks(), self.samples
+            self.model, self._observation, self._state, self.steps == 0, masks, self.samples
         )
         self._observation, reward, terminated, truncated, self.info = self.env.step(action)
         self.steps += 1
@@ -60,7 +62,9 @@ class Player:
 
         def act(observation: Any, info: dict[str, Any], carry: Any) -> tuple[Any, Any]:
             self.info, state = info, carry and carry[0]
-            action, state = next_action(self.model, observation, state, carry is None, self._masks())
+            action, state = next_action(
+                self.model, observation, state, carry is None, self._masks(observation)
+            )
             return action, [state]  # a state of None must not look like an episode's start
 
         # Where states look alike, what ``predict`` carries can help or harm, and so must be scored too.
@@ -74,12 +78,8 @@ class Player:
         """Whether the episode has ended, or must be cut off."""
         return self.ended or self.steps >= self.limit
 
-    def _masks(self) -> Any:
-        if not self._takes_masks:
-            return None
-        has_method = self.env.has_wrapper_attr("action_masks")
-        masks = self.env.get_wrapper_attr("action_masks")() if has_method else self.info.get("action_mask")
-        return np.hstack(masks) if isinstance(masks, tuple) else masks  # Gymnasium has one for each dimension
+    def _masks(self, observation: Any) -> np.ndarray | None:
+        return mask_of(self.env, observation, self.info) if self._takes_masks else None
 
 
 def _takes_masks(kind: type) -> bool:

@@ -10,6 +10,8 @@ evaluations.csv    with --eval-every: ``step``, ``greedy_return``, ``episodes``
 states.csv         the ``step`` at which ``unique_states`` reached each value
 regret.csv         cumulative ``regret`` at each ``step``, if the environment reports ``info["regret"]``
 model.zip          the final model
+diagnostics.json   the final model's ``diagnostics()``, whose fields ``agents/diagnostics.py`` describes. Only
+                   the DQN agents have one
 bonus.zip          the final wrapper, if an algorithm such as SAC was given a ``bonus``
 coverage.png       curves of unique states and return
 visits.png         a heatmap of the visits, on the drawn environments
@@ -50,6 +52,7 @@ from sb3_ext.storage.runs import RUN_FORMAT, upgrade_config, upgrade_manifest
 
 CONFIG = "config.json"
 SUMMARY = "summary.json"
+DIAGNOSTICS = "diagnostics.json"
 MODEL = "model.zip"
 BONUS = "bonus.zip"
 PICTURE = "coverage.png"
@@ -64,7 +67,7 @@ EVALUATION_COLUMNS = ("step", "greedy_return", "episodes")
 ERROR = "error.txt"
 MANIFEST = "sweep.json"
 LOGS = (PROGRESS, EPISODES, STATES, REGRET, EVALUATIONS)
-RUN_FILES = (CONFIG, SUMMARY, MODEL, BONUS, PICTURE, HEATMAP, VISITS, *LOGS, ERROR)
+RUN_FILES = (CONFIG, SUMMARY, DIAGNOSTICS, MODEL, BONUS, PICTURE, HEATMAP, VISITS, *LOGS, ERROR)
 _LOCK = ".lock"
 # These names are common, so a user's own file is told apart by its keys.
 _KEYS = {CONFIG: {"run"}, SUMMARY: {"steps"}, MANIFEST: {"runs", "trials"}}

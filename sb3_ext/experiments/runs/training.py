@@ -14,6 +14,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from threadpoolctl import threadpool_limits
 
 from gym_hardexplore.envs.oracle import TabularTask
+from sb3_ext.agents.base import BaseDQN
 from sb3_ext.experiments.runs import checkpoints
 from sb3_ext.experiments.runs import folder as files
 from sb3_ext.experiments.runs.agents import agent_class, bonus_wrapper
@@ -151,6 +152,7 @@ def _resume(folder: Path, options: Options, budget: Budget | None) -> dict[str, 
                 )
             spec = replace(spec, budget=budget, full_budget=None)
             (folder / files.SUMMARY).unlink(missing_ok=True)
+            (folder / files.DIAGNOSTICS).unlink(missing_ok=True)
             files.write_json(folder / files.CONFIG, {**config, "run": spec.to_dict()})
         return _Session(folder, spec, env, records, options).complete(model)
 
@@ -192,6 +194,8 @@ class _Session(BaseCallback):
         if wrapper := bonus_wrapper(model):
             with files.replacing(self.folder / files.BONUS) as partial:
                 wrapper.save(partial)
+        if isinstance(model, BaseDQN):
+            files.write_json(self.folder / files.DIAGNOSTICS, model.diagnostics())
         summary = {"steps": model.num_timesteps, "ended_by": reason, **self.records.summary()}
         if episodes := self.spec.eval_episodes:
             greedy = evaluate_with_held_out(model, self.spec, options.should_pause, options.on_evaluating)
