@@ -157,7 +157,8 @@ class Trials(Part):
         self.waiting[CANDIDATES.index(trial.candidate)].append(total)
         if all(self.waiting[CANDIDATES.index(candidate)] for candidate in self.candidates):
             returns = [own.pop(0) if own else None for own in self.waiting]
-            self.evidence.add_round(returns, self.steps + 1, self.value.unit)
+            worst_loss = -self.experience.episodes.extremes[:, 0].min(initial=0).item()
+            self.evidence.add_round(returns, self.steps + 1, self.value.unit, worst_loss)
 
     def _discounted_return(self, indices: np.ndarray) -> float:
         """That of these steps, and an estimate of any rest."""

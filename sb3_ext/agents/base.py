@@ -49,7 +49,8 @@ class BaseDQN(DQN):
     - After a change to epsilon's settings or ``exploration_schedule``, its schedule starts again.
     - A new layer, optimiser or hook is used from the next ``learn`` or ``train``, or within 500 updates if a
       callback put it there. Hooks and other kinds of layer switch to autograd, which is slower, and alone
-      leaves a ``.grad``. Q_novel has its own ``policy.novelty_optimizer``.
+      leaves a ``.grad``. Q_novel and an ensemble have their own ``policy.novelty_optimizer`` and
+      ``policy.ensemble_optimizer``.
     - Training does not call ``predict``, ``q_net.forward`` or the buffer's ``sample``, so ``learn`` warns
       if they are overridden.
     - The buffer's observations and actions are read-only copies, so use ``add``. Its ``rewards`` may be
@@ -270,8 +271,8 @@ class BaseDQN(DQN):
     ) -> tuple[np.ndarray, State]:
         """SB3's ``predict``. Pass the ``state`` that it returns back to it, as ``evaluate_policy`` does.
 
-        The state carries any ``memory``. In a partly observed task in which no loop pays, it also keeps the
-        model from repeating an action on the same observation for ever. Otherwise it is empty.
+        It follows the candidate that trials have chosen. The state carries any ``memory``, and the episode's
+        steps if that candidate avoids repeats. Otherwise it is empty.
 
         :param action_masks: True where an action is legal. Left out, they are the observation's own, or else
             training's, with a warning unless those have always followed from the observation
@@ -282,8 +283,9 @@ class BaseDQN(DQN):
     def q_values(self, observation: Any) -> np.ndarray:
         """Each action's discounted return in the task's own units, as far as it has been learnt.
 
-        It takes one observation or a batch, as ``predict`` does, and gives (..., actions). An ensemble's is
-        the members' mean. With ``two_values=False`` it holds any bonus too.
+        It takes one observation or a batch, as ``predict`` does, and gives (..., actions). It is always the
+        plain estimate. With ``bounded=False`` it is the members' mean, and with ``two_values=False`` it holds
+        any bonus too.
         """
         outputs = self._inspect(self.policy.greedy_net.member_values, observation)
         return self.loop.main.as_returns(outputs).mean(axis=-2)
@@ -444,6 +446,7 @@ class BaseDQN(DQN):
         self.policy.set_training_mode(True)
         values, record = self.loop.values, self.logger.record
         self._update_learning_rate([value.learner.optimizer for value in values])
+        self.loop.slow_down_while_refilling(self.steps_seen)
         totals = [0.0] * len(values)
         for _ in range(gradient_steps):
             self._n_updates += 1

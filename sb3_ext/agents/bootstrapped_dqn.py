@@ -147,45 +147,41 @@ class BootstrappedDQN(BaseDQN):
             return members
         if "optimizer_class" in given:
             del members["optimizer_kwargs"]
-        members = merged(members, {name: given[name] for name in MEMBERS if name in given})
+        members = merged(members, {name: given[name] for name in MEMBERS if given.get(name) is not None})
         own = {"two_values": True, "smoothed": True, "hurried": True, "optimizer_kwargs": {"eps": 1e-6}}
         return own | {"ensemble_kwargs": members}
 
     def _assemble(self, loop: Loop) -> dict[str, Any]:
         experience, actor, policy, config = loop.experience, loop.actor, self.policy, self.config
-        members, target, _ = policy.ensemble
         experience.interrupts, actor.explores[:] = self.bounded, self.bounded
-        ensemble: Value
-        kept: dict[str, Any] = {}
-        if self.bounded:
-            for network in (members, target):
-                network.scale_output(FIRST_OUTPUTS if config.prior_scale else 1.0)
-            ensemble = EnsembleValue(
-                experience, policy, actor, loop.discovery, PriorScale(), favours_rare=True
-            )
-            if self._is_short:
-                ensemble.cut_trace = SHORT_CUT_TRACE
-            elif members is not policy.q_net:
-                ensemble.gap_share = GAP_SHARE
-            kept["reward_scale" if members is policy.q_net else "ensemble_scale"] = ensemble.scale
-        else:
-            ensemble = NStepValue(experience, policy, actor, bonus=None)
+        members = policy.ensemble[0]
+        ensemble = (
+            self._bounded_ensemble(loop) if self.bounded else NStepValue(experience, policy, actor, None)
+        )
         initial = members.trained_parameters() if config.prior_l2 else []
         ensemble.anchors = nn.ParameterList(p.detach().clone() for p in initial).requires_grad_(False)
-        if members is policy.q_net:
+        kept: dict[str, Any] = {"initial_weights": ensemble.anchors}
+        if members is policy.q_net:  # the published agent, or one that was saved without a Q_task
             turns = Turns(config.n_members, actor.estimates, np.ones(self.n_envs, bool))
             loop.assemble(ensemble, plans=[turns])
-        else:
-            task = TaskValue(experience, policy, actor, loop.discovery, RewardScale(), favours_rare=False)
-            ladder, turns = (
-                Ladder(experience, actor, loop.detours),
-                Turns(config.n_members, actor.members, actor.explores),
-            )
-            loop.assemble(
-                task,
-                ensemble,
-                plans=[ladder, turns],
-                trials=Trials(experience, actor, loop.detours, task, loop.evidence),
-            )
-            kept |= {"reward_scale": task.scale, "ladder": ladder}
-        return kept | {"initial_weights": ensemble.anchors, "turns": turns}
+            return kept | {"turns": turns} | ({"reward_scale": ensemble.scale} if self.bounded else {})
+        task = TaskValue(experience, policy, actor, loop.discovery, RewardScale(), favours_rare=False)
+        ladder = Ladder(experience, actor, loop.detours)
+        turns = Turns(config.n_members, actor.members, actor.explores)
+        trials = Trials(experience, actor, loop.detours, task, loop.evidence)
+        loop.assemble(task, ensemble, plans=[ladder, turns], trials=trials)
+        scales = {"reward_scale": task.scale, "ensemble_scale": ensemble.scale}
+        return kept | scales | {"turns": turns, "ladder": ladder}
+
+    def _bounded_ensemble(self, loop: Loop) -> EnsembleValue:
+        members, target, _ = self.policy.ensemble
+        for network in (members, target):
+            network.scale_output(FIRST_OUTPUTS if self.config.prior_scale else 1.0)
+        ensemble = EnsembleValue(
+            loop.experience, self.policy, loop.actor, loop.discovery, PriorScale(), favours_rare=True
+        )
+        if self._is_short:
+            ensemble.cut_trace = SHORT_CUT_TRACE
+        elif members is not self.policy.q_net:
+            ensemble.gap_share = GAP_SHARE
+        return ensemble

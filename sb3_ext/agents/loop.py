@@ -24,6 +24,8 @@ from sb3_ext.values.value import Value
 MAX_WARM_UP_SAMPLE = 1000
 # Steps between two looks at how far the observations' entries have moved.
 RANGE_INTERVAL = 128
+# A buffer that has been emptied is a fair sample of the task again after this many steps at most.
+REFILL_STEPS = 20_000
 
 
 class Loop:
@@ -90,6 +92,16 @@ class Loop:
         losses = [value.update(batch_size) for value in self.values]
         self._after_update(n_updates)
         return losses
+
+    def slow_down_while_refilling(self, steps_seen: int) -> None:
+        """Lower the rate that Q_task has just been given, if it was loaded without its buffer.
+
+        It would otherwise fit the first few steps, and forget the rest of the task.
+        """
+        ring = self.experience.ring
+        if self.trials and ring.n_added < (wanted := min(steps_seen, ring.size, REFILL_STEPS)):
+            for group in self.main.learner.optimizer.param_groups:
+                group["lr"] *= ring.n_added / wanted
 
     def update_targets(self, tau: float) -> None:
         for value in self.values:

@@ -9,7 +9,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.dqn.policies import DQNPolicy
 from torch import nn
 
-from gym_hardexplore.checks import check_flag, check_integer
+from gym_hardexplore.checks import check_choice, check_flag, check_integer
 from sb3_ext.networks.actions import ActionLayout
 from sb3_ext.networks.extractors import DictExtractor, SmallImageExtractor, StridedExtractor, suits_nature_cnn
 from sb3_ext.networks.layers import HurriedLinear, LeakyReLU
@@ -20,10 +20,11 @@ from sb3_ext.networks.tensors import copy_of, is_alike
 from sb3_ext.storage.candidates import upgrade_policy
 
 STRIDED_HEAD = 256
+ENSEMBLE_ARGUMENTS = "net_arch", "activation_fn", "optimizer_kwargs"
 
 
 class MlpPolicy(DQNPolicy):
-    """``DQNPolicy`` over an ``EnsembleQNetwork``. The agent sets all that it adds but the last two.
+    """``DQNPolicy`` over an ``EnsembleQNetwork``. The agent sets most of what it adds.
 
     :param action_levels: see ``ActionLayout``
     :param memory: give ``q_net`` the numbers of a ``MemoryLayout``
@@ -68,7 +69,11 @@ class MlpPolicy(DQNPolicy):
         self.memory, self.is_at_rest = memory, is_at_rest
         self.hurried, self.ensemble_kwargs = check_flag("hurried", hurried), ensemble_kwargs
         self.layer_norm = two_values if layer_norm is None else check_flag("layer_norm", layer_norm)
-        for width in kwargs.get("net_arch") or ():
+        if (hurried or ensemble_kwargs is not None) and not two_values:
+            raise ValueError("hurried and ensemble_kwargs need an agent that has Q_task")
+        for name in ensemble_kwargs or ():
+            check_choice("ensemble_kwargs entry", name, ENSEMBLE_ARGUMENTS)
+        for width in [*(kwargs.get("net_arch") or ()), *((ensemble_kwargs or {}).get("net_arch") or ())]:
             check_integer("each width in net_arch", width, 1, 2**16)
         extractor = self.default_extractor(observation_space)
         if two_values and extractor is NatureCNN:
@@ -82,10 +87,10 @@ class MlpPolicy(DQNPolicy):
         return FlattenExtractor
 
     def make_q_net(self, **differences: Any) -> EnsembleQNetwork:
+        """A network like ``q_net``, but for these arguments."""
         own = {"layer_norm": self.layer_norm, "two_values": self.two_values, "hurried": self.hurried}
-        settings: Any = (
-            self.net_args | own | {"n_members": self.n_members if self.ensemble_kwargs is None else 1}
-        )
+        settings: dict[str, Any] = self.net_args | own
+        settings["n_members"] = self.n_members if self.ensemble_kwargs is None else 1
         settings["memory_size"] = self.memory_layout.size if self.memory else 0
         # Weights, target, gradient and Adam's two moments; a prior; Q_novel's four and its bonus's.
         settings["copies"] = 5 + bool(self.prior_scale) + 8 * self.novelty
@@ -125,11 +130,7 @@ class MlpPolicy(DQNPolicy):
             self.novelty_net.scaler = scaler
             self.novelty_optimizer = self.optimizer_class(self.novelty_net.trained_parameters(), **settings)
         if self.ensemble_kwargs is not None:
-            shape: dict[str, Any] = self.ensemble_kwargs | {
-                "n_members": self.n_members,
-                "two_values": False,
-                "hurried": False,
-            }
+            shape = dict(self.ensemble_kwargs, n_members=self.n_members, two_values=False, hurried=False)
             settings |= shape.pop("optimizer_kwargs", {})
             self.ensemble_net, self.ensemble_target = self._with_target(scaler, self.prior_scale, **shape)
             self.ensemble_optimizer = self.optimizer_class(self.ensemble_net.trained_parameters(), **settings)

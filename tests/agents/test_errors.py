@@ -128,3 +128,19 @@ def test_an_observation_that_overflows_the_network_is_named(small):
     )
     with pytest.raises(ValueError, match=r"an observation of size 1e\+30"):
         small("approx-rnd", env).learn(120)
+
+
+@pytest.mark.parametrize(
+    ("agent", "settings", "message"),
+    [
+        ("approx-rnd", {"revisit_penalty": 0.0}, "revisit_penalty"),
+        ("dqn", {"revisit_cost": 0.0}, "revisit_cost"),
+        ("bsp", {"average_rewards": False}, "average_rewards"),
+        ("bsp", {"bounded": False, "policy_kwargs": {"hurried": True}}, "need an agent that has Q_task"),
+        ("bsp", {"policy_kwargs": {"ensemble_kwargs": {"netarch": [8]}}}, "did you mean 'net_arch'"),
+        ("bsp", {"policy_kwargs": {"ensemble_kwargs": {"net_arch": [0]}}}, "each width in net_arch"),
+    ],
+)
+def test_a_setting_that_is_gone_or_misplaced_is_named(small, agent, settings, message):
+    with pytest.raises(ValueError, match=message):
+        small(agent, **settings)
