@@ -37,23 +37,21 @@ class Evidence(Saved):
         has the benefit of any doubt
     """
 
-    SAVED = ("assumed", "n_rounds", "step", "unit", "worst_loss", "weights", "gains", "squares")
+    SAVED = ("assumed", "n_rounds", "step", "unit", "luck", "weights", "gains", "squares")
 
     def __init__(self) -> None:
         self.assumed = self.n_rounds = self.step = 0
-        self.unit = self.worst_loss = self.weights = 0.0
+        self.unit = self.luck = self.weights = 0.0
         self.gains, self.squares = [0.0] * len(CANDIDATES), [0.0] * len(CANDIDATES)
         self._review()
 
-    def add_round(
-        self, returns: Sequence[float | None], step: int, unit: float, worst_loss: float = 0.0
-    ) -> None:
+    def add_round(self, returns: Sequence[float | None], step: int, unit: float, luck: float = 0.0) -> None:
         """
         :param returns: each candidate's, or None if the agent lacks it
-        :param worst_loss: the most that any step of the task has cost
+        :param luck: the size of the worst loss or of any jackpot, which trials may be too few to meet
         """
         kept = min(self.step / step, 1) ** RECENCY
-        self.n_rounds, self.step, self.unit, self.worst_loss = self.n_rounds + 1, step, unit, worst_loss
+        self.n_rounds, self.step, self.unit, self.luck = self.n_rounds + 1, step, unit, luck
         self.weights = kept * self.weights + 1
         for i, own in enumerate(returns):
             gain = 0.0 if own is None or returns[0] is None else own - returns[0]
@@ -68,9 +66,9 @@ class Evidence(Saved):
     def standard_error(self, candidate: Candidate) -> float:
         """That of ``gain`` if each d were as likely to have the other sign. One lucky round is then too few.
 
-        It allows for one more d the size of the worst loss, which a candidate may so far have been spared.
+        It allows for one more d the size of ``luck``.
         """
-        return math.sqrt(self.squares[CANDIDATES.index(candidate)] + self.worst_loss**2) / (self.weights or 1)
+        return math.sqrt(self.squares[CANDIDATES.index(candidate)] + self.luck**2) / (self.weights or 1)
 
     def choice(self, has_state: bool = True) -> Candidate:
         """The one with the largest gain that chance does not explain, or else the plain one."""

@@ -27,6 +27,10 @@ class PlainValue(Protocol):
     def unit(self) -> float:
         """The size of the task's rewards, or 0 while there has been nothing to learn."""
 
+    @property
+    def luck(self) -> float:
+        """The size of the worst loss or of any jackpot."""
+
     def value_after(self, index: int) -> float:
         """The plain estimate of the return that follows this transition."""
 
@@ -157,8 +161,7 @@ class Trials(Part):
         self.waiting[CANDIDATES.index(trial.candidate)].append(total)
         if all(self.waiting[CANDIDATES.index(candidate)] for candidate in self.candidates):
             returns = [own.pop(0) if own else None for own in self.waiting]
-            worst_loss = -self.experience.episodes.extremes[:, 0].min(initial=0).item()
-            self.evidence.add_round(returns, self.steps + 1, self.value.unit, worst_loss)
+            self.evidence.add_round(returns, self.steps + 1, self.value.unit, self.value.luck)
 
     def _discounted_return(self, indices: np.ndarray) -> float:
         """That of these steps, and an estimate of any rest."""

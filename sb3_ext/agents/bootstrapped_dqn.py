@@ -27,7 +27,7 @@ DEFAULTS = {
     "n_members": 20,
     "prior_scale": 2.0,
     "loop_penalty": 0.4,
-    "betas": (1e4, 0.01),
+    "betas": (1e4, 100.0, 0.01),
     "exploit_share": 0.3,
 }
 UNBOUNDED = {"tau": 1.0, "target_update_interval": 8, "exploration_final_eps": 0.0, "double_q": True}

@@ -135,7 +135,10 @@ class RewardScale(Saved):
         ]
 
     def _least_unit(self, going: list[float], ending: list[float]) -> float:
-        return self.least_steps * (max([self.base, *going]) - self.base)
+        best = max([self.base, *going])
+        if self.linear_range[1] < math.inf:  # a jackpot does not come step after step
+            best = min(best, max(self.stakes))
+        return self.least_steps * (best - self.base)
 
     def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
         super().load_state_dict(state)

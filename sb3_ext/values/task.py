@@ -94,6 +94,12 @@ class TaskValue(Value):
         return self.scale.unit
 
     @property
+    def luck(self) -> float:
+        """The size of the worst loss or of any jackpot."""
+        rewards = [0.0, *self.scale.extremes[0], *self.scale.extremes[1]]
+        return max(-min(rewards), max(rewards) * (self.scale.linear_range[1] < math.inf))
+
+    @property
     def advantage_coef(self) -> float:
         return self.config.advantage_coef
 

@@ -60,7 +60,7 @@ def test_chance_alone_is_chosen_one_time_in_ten_and_a_worse_candidate_hardly_eve
 def test_a_lucky_run_does_not_prove_a_candidate_in_a_task_with_a_rare_ruin():
     evidence, choices = Evidence(), []
     for _ in range(140):
-        evidence.add_round([1, 2, 1, 1], step=1, unit=1.0, worst_loss=100.0)
+        evidence.add_round([1, 2, 1, 1], step=1, unit=1.0, luck=100.0)
         choices.append(evidence.choice())
     assert choices.index(HURRIED) == 128  # 129 > 1.28 sqrt(129 + 100^2)
 
