@@ -65,7 +65,7 @@ def test_an_ensembles_coefficients_reach_its_parts_from_the_command_line(tmp_pat
     train_from_the_command_line(tmp_path, "bsp", *(f"--agent-arg={k}={v}" for k, v in values.items()))
     model = BootstrappedDQN.load(tmp_path / "model")
     buffer = model.replay_buffer
-    used = model.q_net.prior_scale, model.config.prior_l2, buffer.mask_prob, buffer.reward_noise
+    used = model.policy.ensemble_net.prior_scale, model.config.prior_l2, buffer.mask_prob, buffer.reward_noise
     assert used == tuple(values.values())
 
 
@@ -93,5 +93,9 @@ def test_a_hook_on_all_optimisers_or_modules_is_called_while_it_lasts(register):
     model, called = make_agent("bsp", "CartPole-v1", n_members=2, **SHORT), []
     with register(lambda part, *_: called.append(part)):
         model.learn(20)
-    assert max(map(called.count, [model.policy.optimizer, model.q_net.q_net[0]])) >= model._n_updates == 10
+    assert (
+        max(map(called.count, [model.policy.ensemble_optimizer, model.policy.ensemble_net.q_net[0]]))
+        >= model._n_updates
+        == 10
+    )
     assert type(model.learn(1).loop.main.learner) is CompiledLearner

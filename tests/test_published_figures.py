@@ -68,32 +68,24 @@ def with_interval(value, low, high):
     return f"{value:.2f} ({low:.2f} to {high:.2f})"
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/field.md"])
-def test_the_comparison_has_each_agent_s_score_and_chance(page):
-    scores = data("unseen-scores").query("statistic == 'IQM'").set_index("agent")[["value", "low", "high"]]
-    chances = data("unseen-improvement").query("agent == 'approx-rnd'").set_index("against")
-    assert len(scores) == 6
-    for agent, *score in scores.itertuples():
-        chance = [] if agent == "approx-rnd" else chances.loc[agent, ["probability", "low", "high"]]
-        cells = [with_interval(*numbers) for numbers in (score, chance) if len(numbers)]
-        assert [agent, *cells] in table_rows(page)
-
-
-def test_the_comparison_follows_from_its_runs_on_the_shipped_scale():
-    runs, scale = data("unseen"), load_experiment("unseen").scores
-    runs["score"] = runs["greedy_return"] / runs["environment"].map(lambda task: scale[task].high)
-    published = data("unseen-scores").query("statistic == 'IQM'").set_index("agent")["value"]
-    assert runs.groupby("agent")["score"].agg(trim_mean, 0.25).to_dict() == pytest.approx(published.to_dict())
-
-
-def test_the_table_of_unseen_tasks_has_the_medians():
-    rows, runs = table_rows("docs/field.md"), data("unseen")
-    medians = (
-        runs.groupby(["environment", "agent"])["greedy_return"].median().unstack()[runs["agent"].unique()]
+def scored(name):
+    """An experiment's runs, each with its score on the shipped scale."""
+    runs, scale = data(name), load_experiment(name).scores
+    ends = runs["environment"].map(scale)
+    values = [runs[str(own.metric)].iloc[row] for row, own in enumerate(ends)]
+    return runs.assign(
+        score=[(float(v) - own.low) / (own.high - own.low) for v, own in zip(values, ends, strict=True)]
     )
-    assert ["Task", *medians.columns] in rows
-    for task, *values in medians.itertuples():
-        assert [task, *map(figure, values)] in rows
+
+
+def test_the_field_s_table_and_score_follow_from_its_runs():
+    runs, rows = scored("field"), table_rows("docs/field.md")
+    steps = {run.environment: run.spec.budget.steps for run in load_experiment("field").runs}
+    returns = runs.groupby("environment")["greedy_return"].agg(median_and_range)
+    assert rows[1:] == [[task, f"{count:,}", returns[task]] for task, count in steps.items()]
+    (score,) = data("field-scores").query("statistic == 'IQM'")[["value", "low", "high"]].to_numpy()
+    assert score[0] == pytest.approx(trim_mean(runs["score"], 0.25))
+    assert with_interval(*score) in (ROOT / "docs/field.md").read_text("utf-8")
 
 
 def test_the_unseen_baselines_have_their_best_coefficient_from_inside_its_range():

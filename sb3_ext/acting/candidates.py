@@ -48,7 +48,7 @@ class Evidence(Saved):
     def add_round(self, returns: Sequence[float | None], step: int, unit: float, luck: float = 0.0) -> None:
         """
         :param returns: each candidate's, or None if the agent lacks it
-        :param luck: the size of the worst loss or of any jackpot, which trials may be too few to meet
+        :param luck: how much one return could owe to chance that the rounds so far may not have shown
         """
         kept = min(self.step / step, 1) ** RECENCY
         self.n_rounds, self.step, self.unit, self.luck = self.n_rounds + 1, step, unit, luck

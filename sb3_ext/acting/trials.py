@@ -50,10 +50,11 @@ class Trials(Part):
     A trial is measured over 1 / (1 - gamma) steps at most, since a candidate may be stuck in a loop.
 
     :ivar played: the step, the candidate's name and the return of the latest episodes that were played whole
+    :ivar doubt: how far off a return may be, where varying rewards were extended past a time limit
     :ivar next_cut: the ring's ``n_added`` at which a trial next reaches its horizon
     """
 
-    SAVED = ("waiting", "played", "steps", "ahead")
+    SAVED = ("waiting", "played", "steps", "ahead", "doubt")
 
     def __init__(
         self, experience: Experience, actor: Actor, detours: Detours, value: PlainValue, evidence: Evidence
@@ -63,6 +64,7 @@ class Trials(Part):
         self.waiting: list[list[float]] = [[] for _ in CANDIDATES]  # returns whose round is not complete
         self.played: list[tuple[int, str, float]] = []
         self.steps, self.ahead = 0, 0.0  # in all, and of trials beyond their share
+        self.doubt = 0.0
         self.running: dict[int, Trial] = {}
         self.next_cut = math.inf
 
@@ -161,7 +163,8 @@ class Trials(Part):
         self.waiting[CANDIDATES.index(trial.candidate)].append(total)
         if all(self.waiting[CANDIDATES.index(candidate)] for candidate in self.candidates):
             returns = [own.pop(0) if own else None for own in self.waiting]
-            self.evidence.add_round(returns, self.steps + 1, self.value.unit, self.value.luck)
+            luck, self.doubt = max(self.value.luck, self.doubt), 0.0
+            self.evidence.add_round(returns, self.steps + 1, self.value.unit, luck)
 
     def _discounted_return(self, indices: np.ndarray) -> float:
         """That of these steps, and an estimate of any rest."""
@@ -171,7 +174,11 @@ class Trials(Part):
             rest = 0.0
         elif ring.dones[last] and gamma < 1:
             # A time limit is no part of a task's value, so the candidate is taken to go on as it was.
-            rest = rewards[len(rewards) // 2 :].mean().item() / (1 - gamma)
+            rests = rewards[len(rewards) // 2 :] / (1 - gamma)
+            rest, self.doubt = (
+                rests.mean().item(),
+                max(self.doubt, gamma ** len(rewards) * rests.std().item()),
+            )
         else:
             rest = self.value.value_after(last)
         return (rewards @ gamma ** np.arange(len(rewards))).item() + gamma ** len(rewards) * rest

@@ -113,6 +113,12 @@ def test_a_trial_s_discounted_return_by_hand(small, monkeypatch, length, ends, e
     assert set(model.trials.returns) == {length * (length + 1) / 2}
 
 
+def test_rewards_that_vary_at_a_time_limit_leave_a_doubt(small):
+    """The last two steps pay 3 and 4, which could go on for 12 or 16."""
+    evidence = small("dqn", Wage(4, False), gamma=0.75, trial_share=1).learn(100).evidence
+    assert evidence.luck == pytest.approx(0.75**4 * 2)
+
+
 @pytest.mark.parametrize("share", [0, 0.3])
 def test_trials_take_their_share_of_the_steps(small, share):
     model, is_trial = small("dqn", Wage(4, True), trial_share=share), []

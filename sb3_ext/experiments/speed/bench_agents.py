@@ -88,7 +88,7 @@ def _rows(contest: Contest, seconds: float) -> Iterator[Comparison]:
     if not ours.policy.is_plain_mlp:
         cnn = {
             "features_extractor_class": ours.policy.features_extractor_class,
-            "net_arch": ours.policy.net_arch,
+            "net_arch": ours.policy.ensemble[0].net_arch,
         }
         alike = build_peer(DQN, ours, contest, data, cnn)
         yield compare(task, "SB3 DQN, our CNN", "steps", _training(ours), _training(alike), seconds)
@@ -130,7 +130,7 @@ def build_ours(contest: Contest, data: list[Transition]) -> Any:
 def build_peer(kind: Any, ours: Any, contest: Contest, data: list[Transition], cnn: Any = None) -> Any:
     """A DQN with our layers and rates of update, past its warm-up. ``cnn`` replaces its own CNN."""
     is_flat = ours.policy.is_plain_mlp
-    network = {"net_arch": ours.policy.net_arch}
+    network = {"net_arch": ours.policy.ensemble[0].net_arch}
     model = kind(
         "MlpPolicy" if is_flat else "CnnPolicy",
         contest.make_env(),

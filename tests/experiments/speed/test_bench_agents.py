@@ -41,7 +41,10 @@ def test_both_agents_act_greedily_and_update_equally_often(small, contest):
     assert updates[0] == updates[1] > 0 and ours.policy.optimizer.state  # Q_task learns too
     for name in ("batch_size", "target_update_interval", "exploration_rate"):
         assert getattr(ours, name) == getattr(theirs, name)
-    own, stock = ([p.numel() for p in model.q_net.parameters()] for model in (ours, theirs))
+    own, stock = (
+        [p.numel() for name, p in model.q_net.named_parameters() if "hurried" not in name]
+        for model in (ours, theirs)
+    )
     assert (own == stock) == (contest.place != "Atari" and contest.agent != "bsp")
 
 

@@ -174,7 +174,7 @@ def test_stored_runs_stand_in_only_where_nothing_differs(run, rows):
     )
     for old, new, reason in [
         ('"gym-hardexplore": "', '"gym-hardexplore": "9', "are from version 9"),
-        ('"action": 2}, "revision"', '"action": 3}, "revision"', "have other settings"),
+        ('"settings": {"action": 2', '"settings": {"action": 3', "have other settings"),
         ('"revision": 0', '"revision": 9', "have other settings or code"),
         ('"known": "', '"known": "0', "have other settings or code"),
         ('"modules"', '"unrecorded"', "have other settings or code"),
