@@ -130,7 +130,9 @@ class MlpPolicy(DQNPolicy):
             self.novelty_net.scaler = scaler
             self.novelty_optimizer = self.optimizer_class(self.novelty_net.trained_parameters(), **settings)
         if self.ensemble_kwargs is not None:
-            shape = dict(self.ensemble_kwargs, n_members=self.n_members, two_values=False, hurried=False)
+            shape: dict[str, Any] = dict(
+                self.ensemble_kwargs, n_members=self.n_members, two_values=False, hurried=False
+            )
             settings |= shape.pop("optimizer_kwargs", {})
             self.ensemble_net, self.ensemble_target = self._with_target(scaler, self.prior_scale, **shape)
             self.ensemble_optimizer = self.optimizer_class(self.ensemble_net.trained_parameters(), **settings)

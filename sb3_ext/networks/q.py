@@ -167,11 +167,12 @@ class EnsembleQNetwork(QNetwork):
 
     def trained_parameters(self) -> list[nn.Parameter]:
         """The parameters of f, without the prior's."""
-        own: list[Any] = [*self.features_extractor.parameters(), *self.q_net.parameters()]
+        own = [*self.features_extractor.parameters(), *self.q_net.parameters()]
         if self.hurried is None:
             return own
         # In this order the kernels see both output layers as one of twice the width.
-        return [*own[:-1], self.hurried.weight, own[-1], self.hurried.bias]
+        weight, bias = self.hurried.parameters()
+        return [*own[:-1], weight, own[-1], bias]
 
     def is_as_built(self) -> bool:
         """Whether no layer has been added, or replaced by one of another kind or size."""
