@@ -102,10 +102,13 @@ def test_the_unseen_baselines_have_their_best_coefficient_from_inside_its_range(
 
 
 def test_the_oracle_s_table_counts_its_runs():
-    runs = data("oracle", "oracle-memory").replace({"agent": {"Memory": "approx-rnd with memory"}})
-    for agent, scores in runs.groupby("agent")["greedy_optimality"]:
-        assert len(scores) == 60
-        assert [agent, str((scores >= 0.95).sum()), f"{scores.min():.2f}"] in table_rows("docs/results.md")
+    runs = data("oracle")
+    runs["is_first"] = runs["environment"].isin(runs.query("agent == 'Stock DQN'")["environment"])
+    for agent, own in runs.groupby("agent"):
+        passed = (own["greedy_optimality"] >= 0.95).groupby(own["is_first"]).sum()
+        assert len(own) == (60 if agent == "Stock DQN" else 95)
+        counts = [str(passed.get(is_first, "Not run")) for is_first in (True, False)]
+        assert [agent, *counts, f"{own['greedy_optimality'].min():.2f}"] in table_rows("docs/results.md")
 
 
 def test_the_table_of_speeds_has_the_measured_ratios():
@@ -142,10 +145,12 @@ def test_the_table_of_priors_has_every_seed_s_first_treasure():
     assert table_rows("docs/sources.md")[-len(expected) :] == expected
 
 
-@pytest.mark.parametrize(("name", "metric"), [("ablation", "steps"), ("ablation-task", "greedy_return")])
-def test_an_ablation_s_table_has_the_medians(name, metric):
-    rows, runs = table_rows("docs/ablation.md"), data(name)
-    medians = runs.groupby(["agent", "environment"])[metric].median().unstack()[runs["environment"].unique()]
-    assert ["Agent", *medians.columns] in rows
-    for agent, *values in medians.itertuples():
-        assert [agent, *map(figure, values)] in rows
+def test_the_ablation_s_table_has_each_mechanism_s_gain():
+    rows = {row[0]: row[-2:] for row in table_rows("docs/ablation.md")[1:]}
+    expected = {}
+    for name in ("ablation", "ablation-memory"):
+        means = scored(name).groupby(["agent", "environment"])["score"].mean().unstack()
+        for mechanism, gains in (means.loc["The defaults"] - means.drop("The defaults")).iterrows():
+            task = re.sub(r"Oracle \(kind=(\w+)\)", r"\1", gains.idxmax())
+            expected[mechanism] = [f"{gains.mean():.2f}", f"{gains.max():.2f} on {task}"]
+    assert rows == expected
