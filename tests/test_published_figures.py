@@ -70,7 +70,7 @@ def with_interval(value, low, high):
 
 def scored(name):
     """An experiment's runs, each with its score on the shipped scale."""
-    runs, scale = data(name), load_experiment(name).scores
+    runs, scale = data(name).replace("failed", "0"), load_experiment(name).scores
     ends = runs["environment"].map(scale)
     values = [runs[str(own.metric)].iloc[row] for row, own in enumerate(ends)]
     return runs.assign(
