@@ -63,6 +63,7 @@ def _policy(trials: Trials) -> dict[str, Any]:
         "with_state": measured(evidence.choice(has_state=True)),
         "without_state": measured(evidence.choice(has_state=False)),
         "candidates": list(map(measured, trials.candidates)),
+        "greedy_episodes": len(trials.returns),
         "greedy_return": fmean(trials.returns) if trials.returns else None,
     }
 

@@ -6,6 +6,8 @@ from typing import Any
 FEW_REWARDS = 10
 # A run that earns within this share of the range of returns from its best episode's needs no memory.
 LEAST_SHORTFALL = 0.1
+# In fewer episodes, guessing may earn that much.
+LEAST_EPISODES = 10
 # A cue must save this share of the wrong guesses, by this many standard errors.
 LEAST_SHARE, LEAST_Z = 0.1, 4.0
 # A velocity is hidden if this share of a change is unexplained, and the last step explains this much of it.
@@ -60,7 +62,7 @@ def _memory(report: dict[str, Any]) -> str | None:
 
 def _earns_its_best(report: dict[str, Any]) -> bool:
     greedy, returns = report["policy"] and report["policy"]["greedy_return"], report["returns"]
-    if greedy is None or returns is None:
+    if greedy is None or returns is None or report["policy"]["greedy_episodes"] < LEAST_EPISODES:
         return False
     return returns["best"] - greedy <= LEAST_SHORTFALL * (returns["best"] - returns["worst"])
 

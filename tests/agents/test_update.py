@@ -142,6 +142,8 @@ def test_the_compiled_learner_takes_the_plain_steps(small, name, make_env, setti
     settings |= {"exploration_final_eps": 1.0, "learning_starts": 90}
     fast, plain = (small(name, make_env(), **settings) for _ in range(2))
     before = [value.learner.parameters[0].detach().clone() for value in fast.loop.values]
+    for model in (fast, plain) if fast.loop.trials else ():
+        model.trial_share = 0  # a trial is greedy, so rounding could give the two different steps
     assert_learn_alike(fast, make_plain(plain), 150)
     for learner, first in zip((value.learner for value in fast.loop.values), before, strict=True):
         assert isinstance(learner, CompiledLearner)
