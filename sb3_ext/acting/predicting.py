@@ -61,7 +61,7 @@ class Predictor:
         policy, masks = self.policy, self.masks
         policy.set_training_mode(False)
         tensors, is_batch = policy.obs_to_tensor(observation)
-        keys = self.experience.buffer.codec.encode(_arrays(tensors))
+        keys = self.experience.buffer.codec.encode(arrays := _arrays(tensors))
         given = self._recovered(episode_start) if policy.memory and state is None else state
         actor = self._resumed(len(keys), given, episode_start)
         candidate = self.evidence.choice()
@@ -73,7 +73,7 @@ class Predictor:
             actor.states[:] = [
                 id_of(key if denoiser is None else denoiser(key)) >> SPARE_BITS for key in keys
             ]
-        masks.for_predict(_arrays(tensors), keys, action_masks, actor.legal)
+        masks.for_predict(arrays, keys, action_masks, actor.legal)
         self._choose(actor, candidate, tensors, epsilon)
         for env in range(len(keys) if is_carried else 0):
             remember(actor, env)

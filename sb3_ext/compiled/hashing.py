@@ -20,13 +20,6 @@ def mixed(first: int, second: int) -> int:
     return np.int64((z ^ (z >> U(31))) | U(1))  # type: ignore[return-value]
 
 
-@inlined
-def normal_of(key: int) -> float:
-    """A number that a hash fixes, and is nearly standard normal: the sum of its four quarters, scaled."""
-    total = (key & 0xFFFF) + (key >> 16 & 0xFFFF) + (key >> 32 & 0xFFFF) + (key >> 48 & 0xFFFF)
-    return (total / 0xFFFF - 2) * 3**0.5
-
-
 class Random(Struct):
     """An agent's random numbers: a stream that kernels draw from, and a ``generator`` for NumPy."""
 
