@@ -32,6 +32,8 @@ class TabularTask(gym.Env):
         self.observation_space = gym.spaces.Box(0.0, 1.0, (self.n_observations,), np.float32)
         dials = list(task.dials)
         self.action_space = gym.spaces.MultiDiscrete(dials) if dials else gym.spaces.Discrete(self._n_actions)
+        if task.is_continuous:
+            self.action_space = gym.spaces.Box(-1.0, 1.0, (len(dials),), np.float32)
         self._cumulative = task.probabilities.cumsum(axis=2)[..., :-1]
         self._state = self._steps = self.steps_taken = 0
         self._running = False
@@ -99,7 +101,7 @@ class TabularTask(gym.Env):
                 f"there must be an action for each of {self.n_observations} observations, got {len(actions)}"
             )
         numbers = [self._number_of("each action", actions[look], s) for s, look in enumerate(self._looks)]
-        return self._scaled(self.policy_value(np.eye(self._n_actions)[numbers]))
+        return self._scaled(self.policy_value(exact.always(self.task, numbers)))
 
     def played_optimality(self, act: Callable[[np.ndarray, dict[str, Any], Any], tuple[Any, Any]]) -> float:
         """``optimality`` for a policy that carries something from step to step, and so may score over 1.
@@ -130,6 +132,8 @@ class TabularTask(gym.Env):
         if self.task.dials:
             if action not in self.action_space:
                 raise ValueError(f"{name} must be in {self.action_space}, got {action}")
+            if self.task.is_continuous:
+                action = np.rint((np.asarray(action) + 1) / 2 * np.subtract(self.task.dials, 1)).astype(int)
             action = np.ravel_multi_index(tuple(action), self.task.dials)
         number = check_integer(name, np.asarray(action).item(), 0, self._n_actions - 1)
         if not self._legal[state, number]:
@@ -143,7 +147,7 @@ class OracleMDP(TabularTask):
     :param kind: ``"dense"``, ``"slippery"``, ``"sparse"``, ``"traps"``, ``"costs"``, ``"retries"``,
         ``"noisy"``, ``"lottery"``, ``"loops"``, ``"survival"``, ``"hurried"``, ``"endless"``,
         ``"masked"``, ``"dials"``, ``"factored"``, ``"striped"``, ``"aliased"``, ``"skewed"``,
-        ``"jackpot"``, ``"redrawn"``, ``"overtaken"`` or ``"hazards"``
+        ``"jackpot"``, ``"redrawn"``, ``"overtaken"``, ``"hazards"``, ``"aimed"`` or ``"agreeing"``
     :param mapping_seed: draws the task.
     """
 

@@ -27,6 +27,7 @@ class Task:
     time_limit: int | None = TIME_LIMIT
     legal: np.ndarray | None = None  # (S, A)
     dials: tuple[int, ...] = ()  # if any, an action is a value on each, and A counts their combinations
+    is_continuous: bool = False  # whether each dial is a number from -1 to 1, and takes its nearest value
     looks: np.ndarray | None = None  # (S,): each state's observation, from 0, if some look alike
     early_rewards: np.ndarray | None = None  # (S, A, M): paid in place of ``rewards`` at first
     early_steps: int = 0  # for how long, counted across episodes
@@ -40,6 +41,11 @@ def legal_actions(task: Task) -> np.ndarray:
 def looks_of(task: Task) -> np.ndarray:
     """(S,), the number of each state's observation."""
     return np.arange(len(task.rewards)) if task.looks is None else task.looks
+
+
+def always(task: Task, actions: Any) -> np.ndarray:
+    """The probabilities of taking these actions for sure, on a new last axis."""
+    return (np.asarray(actions)[..., None] == np.arange(task.rewards.shape[1])).astype(float)
 
 
 def _expectations(task: Task) -> tuple[np.ndarray, np.ndarray]:
@@ -66,7 +72,12 @@ def optimal_q_values(task: Task) -> np.ndarray:
     (moves, rewards), legal = _expectations(task), legal_actions(task)
     q_values = np.zeros(rewards.shape)
     for _ in range(N_BACKUPS):
-        q_values = np.where(legal, rewards + GAMMA * moves @ q_values.max(axis=1), -np.inf)
+        q_values, before = (
+            np.where(legal, rewards + GAMMA * (moves @ q_values.max(axis=1)), -np.inf),
+            q_values,
+        )
+        if np.array_equal(q_values, before):
+            break
     return q_values
 
 
@@ -77,7 +88,7 @@ def best_memoryless(task: Task) -> tuple[np.ndarray, float]:
     policies = np.array(list(itertools.islice(itertools.product(*choices), MAX_POLICIES + 1)))
     if len(policies) > MAX_POLICIES:
         raise ValueError(f"a task with looks may have at most {MAX_POLICIES:,} memoryless policies")
-    values = policy_values(task, np.eye(legal.shape[1])[policies[:, looks]])[:, 0]
+    values = policy_values(task, always(task, policies[:, looks]))[:, 0]
     return policies[values.argmax()], float(values.max())
 
 
@@ -87,8 +98,7 @@ def played_value(task: Task, act: Callable[[int, Any], tuple[int, Any]]) -> floa
     :param act: From a state and the carry, which starts as None, to an action and a new carry.
         Past the time limit, which it has never outlasted, it acts as on an episode's first step.
     """
-    n_states, n_actions, _ = task.rewards.shape
-    beyond = policy_values(task, np.eye(n_actions)[[act(state, None)[0] for state in range(n_states)]])
+    beyond = policy_values(task, always(task, [act(state, None)[0] for state in range(len(task.rewards))]))
     value = 0.0
     branches: list[tuple[int, Any, int, float]] = [(0, None, 0, 1.0)]
     for _ in range(MAX_PLAYED_STEPS):

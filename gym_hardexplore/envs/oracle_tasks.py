@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from gym_hardexplore.envs.oracle_actions import agreeing, aimed
 from gym_hardexplore.envs.oracle_model import (
     END,
     Task,
@@ -265,6 +266,8 @@ KINDS: dict[str, Callable[[Rng], Task]] = {
         redrawn,
         overtaken,
         hazards,
+        aimed,
+        agreeing,
     )
 }
 

@@ -13,9 +13,13 @@ from sb3_ext.compiled.jit import (
     IndexTable,
     Indices,
     Matrix,
+    Vector,
     kernel,
+    part,
 )
 from sb3_ext.compiled.structs import Struct
+from sb3_ext.networks.heads.curve import N_CELLS
+from sb3_ext.networks.heads.dimensions import Head, begin, couple, embed, find_tops, load_own, value_of
 from sb3_ext.replay.memories import TRAIL_STEPS
 
 # N is off by up to this share. Exact counts would have the actions take turns, and one of them would get the
@@ -33,6 +37,8 @@ class Actor(Struct):
     acts as ``predict`` does, taking the first of the best by
 
         Q_task[estimate] - repeat_penalty N
+
+    If Q_task has a head, each dimension's scores follow from the choices before it.
     """
 
     heads: Indices
@@ -40,6 +46,9 @@ class Actor(Struct):
     task_weight: float = 1.0
     loop_penalty: float = 0.0
     exploring_weight: float = 1.0
+    has_head: bool
+    head: Head
+    greedy_head: Head
     # For each env's episode:
     exploring: Exploring
     playing: Playing
@@ -53,6 +62,8 @@ class Actor(Struct):
     exploring_values: Cube
     optimism: Matrix
     actions: IndexTable  # one output of each head
+    peaks: Matrix  # the best position in each output's cell, for heads that are fine
+    positions: Matrix
 
     def __init__(
         self, n_envs: int, heads: np.ndarray, random: Random, trail_steps: int = TRAIL_STEPS
@@ -62,7 +73,8 @@ class Actor(Struct):
         self.trail = np.zeros((n_envs, trail_steps, len(heads)), np.int64)
         self.legal = np.ones((n_envs, heads[-1]), bool)
         self.task_values, self.exploring_values = np.zeros((2, n_envs, 1, heads[-1]), F)
-        self.optimism = np.zeros((n_envs, heads[-1]), F)
+        self.optimism, self.peaks = np.zeros((2, n_envs, heads[-1]), F)
+        self.positions = np.zeros((n_envs, len(heads) - 1), F)
         self.actions = np.zeros((n_envs, len(heads) - 1), np.int64)
 
 
@@ -78,42 +90,58 @@ def repeats_of(actor: Actor, env: int) -> Doubles:
 
 
 @kernel
-def scores_of(actor: Actor, env: int) -> Doubles:
-    """Each output's score."""
+def other_terms(actor: Actor, env: int) -> Doubles:
+    """Each output's score, without Q_task's term."""
     penalty = actor.playing.repeat_penalties[env] if actor.playing.is_greedy[env] else actor.loop_penalty
     repeats = repeats_of(actor, env) if penalty else np.zeros(actor.legal.shape[1])
-    task, exploring = (
-        actor.task_values[env, actor.playing.estimates[env]],
-        actor.exploring_values[env, actor.members[env]],
-    )
-    scores = np.empty(len(repeats))
+    exploring, scores = actor.exploring_values[env, actor.members[env]], np.empty(len(repeats))
     for a in range(len(scores)):
         if actor.playing.is_greedy[env]:
-            scores[a] = task[a] - penalty * repeats[a]
+            scores[a] = -penalty * repeats[a]
             continue
         if repeats[a]:
             repeats[a] *= 1 + JITTER * (2 * uniform(actor.random) - 1)
         novelty = exploring[a] + actor.optimism[env, a] - penalty * repeats[a]
-        scores[a] = (
-            actor.task_weight * task[a] + actor.exploring_weight * actor.exploring.betas[env] * novelty
-        )
+        scores[a] = actor.exploring_weight * actor.exploring.betas[env] * novelty
     return scores
+
+
+@part
+def _task_scores(actor: Actor, env: int, k: int) -> Vector:
+    """Those of head ``k``'s outputs, once the earlier heads have been chosen. It fills in their ``peaks``."""
+    estimate, first = actor.playing.estimates[env], actor.heads[k]
+    if not actor.has_head:
+        return actor.task_values[env, estimate, first:]
+    head = actor.greedy_head if actor.playing.is_greedy[env] else actor.head
+    load_own(head, k, actor.task_values, env, estimate)
+    if k:
+        embed(head, k - 1, actor.positions[env, k - 1], F(1))
+        couple(head, k)
+    else:
+        begin(head, actor.task_values, env, estimate)
+    find_tops(head, k)
+    for j in range(actor.heads[k + 1] - first):
+        level = F(j / (N_CELLS - 1))
+        is_flat = head.is_fine[k] and value_of(head, k, level) == head.tops[j]  # as until a reward is found
+        actor.peaks[env, first + j] = level if is_flat else head.choices[j]
+    return head.tops
 
 
 @kernel
 def choose_greedily(actor: Actor) -> None:
-    """Fill in ``actions``."""
+    """Fill in ``actions`` and ``positions``."""
     for env in range(len(actor.actions)):
-        scores = scores_of(actor, env)
+        scores, is_greedy = other_terms(actor, env), actor.playing.is_greedy[env]
         for head in range(len(actor.heads) - 1):
-            best, n_tied = -1, 0
+            task, best, n_tied = _task_scores(actor, env, head), -1, 0
             for a in range(actor.heads[head], actor.heads[head + 1]):
+                scores[a] += (1.0 if is_greedy else actor.task_weight) * task[a - actor.heads[head]]
                 if actor.legal[env, a] and (best < 0 or scores[a] > scores[best]):
                     best, n_tied = a, 1
-                elif actor.legal[env, a] and not actor.playing.is_greedy[env] and scores[a] == scores[best]:
+                elif actor.legal[env, a] and not is_greedy and scores[a] == scores[best]:
                     n_tied += 1
                     best = a if uniform(actor.random) * n_tied < 1 else best
-            actor.actions[env, head] = best
+            actor.actions[env, head], actor.positions[env, head] = best, actor.peaks[env, best]
 
 
 @kernel

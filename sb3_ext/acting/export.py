@@ -74,17 +74,21 @@ class WholePolicy(nn.Module):
             held = Memory.of(memory, core)
             memory = th.cat([held.last_action, tries, held.carry], dim=1)
         values, carries = network.step(observations, memory, self.is_hurried)
-        scores = values - self.repeat_penalty * repeats
+        extra = -self.repeat_penalty * repeats
         masks = observations[self.mask_name] if action_masks is None and self.mask_name else action_masks
         if masks is not None:
-            scores = scores.masked_fill(~layout.legal_outputs(masks.flatten(1) != 0), -th.inf)
-        outputs = layout.best_outputs(scores)
+            extra = extra.masked_fill(~layout.legal_outputs(masks.flatten(1) != 0), -th.inf)
+        outputs, positions = (
+            network.head.choose(values, extra)
+            if network.head
+            else (layout.best_outputs(values + extra), None)
+        )
         if core:
             flags = FLAG * self._by_column(th.zeros_like(repeats).scatter(1, outputs, 1.0)).clamp(max=1)
             memory = th.cat([flags, tries, carries], dim=1)
         if self.n_steps:
             trail = th.cat([th.cat([here, outputs.float()], dim=1)[:, None], trail[:, :-1]], dim=1).flatten(1)
-        return layout.as_actions(outputs), th.cat([memory, trail], dim=1)
+        return layout.as_actions(outputs, positions), th.cat([memory, trail], dim=1)
 
     @th.no_grad()
     def predict(self, tensors: Any, is_batch: bool, state: Any, episode_start: Any) -> tuple[np.ndarray, Any]:

@@ -4,7 +4,7 @@ import numpy as np
 
 from sb3_ext.acting.actor import Actor, choose_greedily, choose_randomly, remember
 from sb3_ext.acting.plans import Progress
-from sb3_ext.compiled.hashing import uniform
+from sb3_ext.compiled.hashing import below, uniform
 from sb3_ext.compiled.jit import Flags, FlagTable, IndexTable, Indices, kernel, part
 from sb3_ext.compiled.structs import Struct
 from sb3_ext.replay.groups import count_of
@@ -15,12 +15,15 @@ SHORTEST_HOLD, LONGEST_HOLD = 4, 100
 REUSE_CHANCE = 0.5
 # The share of the episodes with forced tries that also have habits.
 HABIT_CHANCE = 0.5
+# The share of those episodes' steps that look for a seldom-tried combination, and in how many draws.
+COMBINATION_CHANCE, N_DRAWS = 0.5, 4
 NONE = -1
 
 
 class ExplorationOverrides(Struct):
     holds: bool = True  # whether there are any
     forced_tries: float  # 0 while there are none
+    tries_combinations: bool
     # For each env's holds:
     idle: FlagTable  # the outputs that have left the present state as it was
     steps_left: Indices
@@ -111,21 +114,39 @@ def _force(actor: Actor, ring: Ring, env: int, coef: float) -> bool:
 
     Every action is then tried without end, in a share of the steps that falls to zero. One unlucky outcome
     cannot rule it out. This is the forced exploration of Garivier and Kaufmann (2016).
+
+    With several heads, it looks at the actions that differ in one of them.
     """
     action = actor.actions[env]
+    head = below(actor.random, len(action)) if len(action) > 1 else 0
+    greedy, rarest, least, visits = action[head], NONE, 0, 0
+    for a in range(actor.heads[head], actor.heads[head + 1]):
+        action[head] = a
+        tries = count_of(ring.pairs, pair_key(actor.states[env], action))
+        visits += tries
+        if actor.legal[env, a] and (rarest == NONE or tries < least):
+            rarest, least = a, tries
+    action[head] = rarest if least < coef * visits**0.5 else greedy
+    return least < coef * visits**0.5
+
+
+@part
+def _try_combination(actor: Actor, ring: Ring, env: int) -> bool:
+    """Take a random action that has had far fewer tries here than the chosen one, if a few draws find one.
+
+    What explores sees each head by itself, and would miss a combination of values that are all familiar.
+    """
+    action, state = actor.actions[env], actor.states[env]
+    chosen, tries = action.copy(), count_of(ring.pairs, pair_key(state, action))
+    least = tries**0.5
+    for _ in range(N_DRAWS * (tries > 0)):
+        choose_randomly(actor, env)
+        count = count_of(ring.pairs, pair_key(state, action))
+        if count < least:
+            chosen, least = action.copy(), float(count)
     for head in range(len(action)):
-        greedy, rarest, least, visits = action[head], NONE, 0, 0
-        for a in range(actor.heads[head], actor.heads[head + 1]):
-            action[head] = a
-            tries = count_of(ring.pairs, pair_key(actor.states[env], action))
-            visits += tries
-            if actor.legal[env, a] and (rarest == NONE or tries < least):
-                rarest, least = a, tries
-        if least < coef * visits**0.5:
-            action[head] = rarest
-            return True
-        action[head] = greedy
-    return False
+        action[head] = chosen[head]
+    return least < tries**0.5
 
 
 @kernel
@@ -140,6 +161,9 @@ def choose(actor: Actor, overrides: ExplorationOverrides, ring: Ring, epsilon: f
         is_holding = is_holding or _keep_habit(actor, overrides, env)
         may_force = overrides.forced_tries > 0 and actor.exploring.surveys[env] and not is_holding
         overrides.was_forced[env] = may_force and _force(actor, ring, env, overrides.forced_tries)
+        may_combine = overrides.tries_combinations and actor.exploring.surveys[env] and not is_holding
+        if may_combine and uniform(actor.random) < COMBINATION_CHANCE:
+            overrides.was_forced[env] |= _try_combination(actor, ring, env)
         if uniform(actor.random) < epsilon:
             choose_randomly(actor, env)
 

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map
 from sb3_ext.acting.actor import Actor, choose_greedily, choose_randomly, remember, repeats_of
 from sb3_ext.acting.candidates import Candidate, Evidence
 from sb3_ext.acting.discovery import Discovery
+from sb3_ext.acting.dither import place_randomly
 from sb3_ext.acting.export import WholePolicy
 from sb3_ext.acting.mask_sources import KEY
 from sb3_ext.acting.masks import Masks
@@ -103,7 +104,7 @@ class Predictor:
         carried = (actor.trail, actor.lengths, memory) if is_carried else ()
         self._unclaimed = carried if state is None else None
         self._n_unclaimed = (self._n_unclaimed + 1) * (state is None)
-        actions = masks.layout.actions(actor.actions)
+        actions = masks.layout.actions(actor.actions, actor.positions)
         return actions if is_batch else actions[0, ...], carried
 
     @th.no_grad()
@@ -116,13 +117,17 @@ class Predictor:
         for env in envs if core else ():
             note_tries(memory[env], core.n_actions, repeats_of(actor, env))
         given = tensors, to_device(memory, policy.device), candidate.is_hurried
-        values, carries = policy.greedy_net.step(*given) if core else (policy.greedy_net(*given), None)
-        actor.task_values[:, 0] = values.cpu().numpy()
+        network = policy.greedy_net
+        values, carries = network.step(*given) if core or network.head else (network(*given), None)
+        actor.task_values = np.ascontiguousarray(values.cpu().numpy()[:, None], np.float32)
+        if network.head:
+            actor.has_head, actor.greedy_head = True, network.head.twin()
         choose_greedily(actor)
         if epsilon and np.random.rand() < epsilon:
             actor.random = Random(np.random.randint(2**31))  # training's own must not notice
             for env in envs:
                 choose_randomly(actor, env)
+                place_randomly(actor, env)
         if carries is not None:
             memory[:, -1 - core.carry_size : -1] = carries.cpu().numpy()
             for env in envs:

@@ -34,6 +34,7 @@ from sb3_ext.agents.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_ext.agents.stock_policies import STOCK_POLICIES, adopt_stock_subclass
 from sb3_ext.agents.transitions import store_step
 from sb3_ext.compiled.hashing import Random
+from sb3_ext.networks.actions import N_LEVELS
 from sb3_ext.observations.codec import stored_size
 from sb3_ext.observations.spaces import check_observation_space
 from sb3_ext.observations.vec_envs import (
@@ -45,6 +46,7 @@ from sb3_ext.observations.vec_envs import (
 from sb3_ext.replay.buffer import TransitionBuffer
 from sb3_ext.storage.candidates import earlier_defaults
 from sb3_ext.storage.migrations import MODEL_FORMAT, upgrade_parameters, upgrade_settings
+from sb3_ext.values.targets import taken_and_best
 
 # Updates between two looks for what a callback may have changed, such as a new layer or hook.
 LOOK_INTERVAL = 500
@@ -77,7 +79,7 @@ class BaseDQN(DQN):
         "MultiInputPolicy": MultiInputPolicy,
     }
     FAMILY: ClassVar[str] = "BaseDQN"
-    REVISION: ClassVar[int] = 6  # raised when the same settings learn differently, to outdate finished runs
+    REVISION: ClassVar[int] = 7  # raised when the same settings learn differently, to outdate finished runs
     OTHER_ARGUMENTS: ClassVar[list[str]] = names_read_by([])  # what ``settings`` may hold
     STRUCTURE: ClassVar[tuple[str, ...]] = ()  # the recipe's own arguments, which decide its parts
     policy: MlpPolicy
@@ -87,6 +89,7 @@ class BaseDQN(DQN):
     q_net_target: Any
     replay_buffer: TransitionBuffer
     action_space: Any
+    action_levels: int | None
     loop: Loop
     masks: Masks
 
@@ -248,7 +251,7 @@ class BaseDQN(DQN):
     def load_replay_buffer(
         self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True
     ) -> None:
-        self.replay_buffer = files.read_buffer(path, self.verbose)
+        self.replay_buffer = files.read_buffer(path, self.verbose, self.replay_buffer)
         self.replay_buffer.device = self.device
 
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
@@ -260,8 +263,13 @@ class BaseDQN(DQN):
         earlier = earlier_defaults(
             parameters, self.policy_defaults, isinstance(self.observation_space, spaces.Dict)
         )
-        if exact_match and earlier != self.policy_defaults:  # or else what is missing says nothing
-            self.policy_defaults = earlier
+        lacks_head = self.q_net.head is not None and "q_net.head.starts" not in parameters.get("policy", ())
+        if exact_match and (lacks_head or earlier != self.policy_defaults):  # or what is missing says nothing
+            if lacks_head and self.policy.layout.has_fine:
+                if self.replay_buffer.size():
+                    raise ValueError(f"those parameters need action_levels={N_LEVELS}, or an empty buffer")
+                vars(self).update(action_levels=N_LEVELS, replay_buffer=None)
+            self.policy_defaults = earlier | ({"coupled": False} if lacks_head else {})
             for name in self._kept:
                 del vars(self)[name]
             self._setup_model()
@@ -308,15 +316,25 @@ class BaseDQN(DQN):
         """What ``predict(..., deterministic=True)`` does now, as a module with a copy of the weights."""
         return self._predictor.as_module()
 
-    def q_values(self, observation: Any) -> np.ndarray:
+    def q_values(self, observation: Any, action: Any = None) -> np.ndarray:
         """Each action's discounted return in the task's own units, as far as it has been learnt.
 
         It takes one observation or a batch, as ``predict`` does, and gives (..., actions). It is always the
         plain estimate. With ``bounded=False`` it is the members' mean, and with ``two_values=False`` it holds
         any bonus too.
+
+        :param action: one for each observation. It then gives that action's return alone
         """
-        outputs = self._inspect(self.policy.greedy_net.member_values, observation)
-        return self.loop.main.as_returns(outputs).mean(axis=-2)
+        network, value, layout = self.policy.greedy_net, self.loop.main, self.policy.layout
+        if action is None:
+            return value.as_returns(self._inspect(network.member_values, observation)).mean(axis=-2)
+
+        def of_action(inputs: Any) -> th.Tensor:
+            outputs = network.estimates(inputs)[:, : network.n_members]
+            both = taken_and_best(outputs, layout, network.head, layout.checked(action, len(outputs)))
+            return value.in_task_units(both)[..., 0].mean(1)
+
+        return self._inspect(of_action, observation)
 
     def diagnostics(self) -> dict[str, Any]:
         """What training has found, and any ``"warnings"``, in a form that JSON can hold. See ``diagnose``."""
@@ -398,12 +416,11 @@ class BaseDQN(DQN):
         if not self.warmed_up and self.steps_seen >= max(learning_starts, 1):
             self._end_warm_up()
         loop, observations = self.loop, self._original_obs()
-        outputs = (
+        actions = (
             loop.act(observations, self.exploration_rate)
             if self.warmed_up
             else loop.act_randomly(observations)
         )
-        actions = self.replay_buffer.layout.actions(outputs)
         return actions, actions
 
     def _end_warm_up(self) -> None:

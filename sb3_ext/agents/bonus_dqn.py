@@ -212,7 +212,9 @@ class BonusDQN(BaseDQN):
             suited["channels_last"] = extractor.cnn.channels_last
         self.bonus_kwargs = full_arguments(kind, self.bonus_kwargs, suited, space)
         # With a head for each dimension, only a bonus that ranks actions needs them as outputs.
-        sees_outputs = layout.n_heads == 1 or not (kind.state_only or kind.defines("step_reward"))
+        sees_outputs = (layout.n_heads == 1 and not layout.has_fine) or not (
+            kind.state_only or kind.defines("step_reward")
+        )
         actions = spaces.Discrete(layout.n_outputs) if sees_outputs else self.action_space
         driver = BonusDriver(
             kind, self.bonus_kwargs, space, actions, loop.experience.reader.example(), network

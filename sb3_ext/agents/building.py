@@ -73,6 +73,8 @@ def policy_defaults(model: "BaseDQN", own: dict[str, Any]) -> dict[str, Any]:
     """The ``policy_kwargs`` in which an agent differs from SB3, given its recipe's ``own``."""
     space, given = model.observation_space, model.policy_kwargs
     own = own | {"recurrent": True} if vars(model).get("memory") else own
+    if TASK in model._readers() and not isinstance(model.action_space, spaces.Discrete):
+        own = own | {"coupled": True}
     if "optimizer_class" in given:
         own = {name: value for name, value in own.items() if name != "optimizer_kwargs"}
     kind, told = given.get("features_extractor_class"), given.get("features_extractor_kwargs") or {}

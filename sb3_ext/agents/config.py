@@ -68,7 +68,8 @@ class Config:
     :param input_scale: root mean square of the centred inputs, as measured over the warm-up. An entry that
         later proves far off is scaled afresh. None leaves the inputs as they are, and is the default for a
         features extractor of your own
-    :param action_levels: how many values each dimension of a ``Box`` action takes, from its low to its high
+    :param action_levels: how many values each dimension of a ``Box`` action takes, from its low to its high.
+        By default it takes any value, or 3 in a published algorithm
     :param memory: give Q_task a learnt recurrence. ``predict`` then needs its ``state``
     :param double_q: let the online network choose the action in the target
     :param advantage_coef: share of the action gap taken off the target (Bellemare et al. 2016)
@@ -126,7 +127,7 @@ class Config:
     seed: int | None = _setting(ALL, None, _optional, check_integer, 0, 2**32 - 1)
 
     input_scale: float | None = _setting(ALL, 1.0, _optional, check_positive, fixed=True)
-    action_levels: int = _setting(ALL, 3, check_integer, 2, 1000, fixed=True)
+    action_levels: int | None = _setting(ALL, None, _optional, check_integer, 2, 1000, fixed=True)
     memory: bool = _setting(ALL, False, check_flag, fixed=True)
     double_q: bool = _setting(ALL, False, check_flag)
     advantage_coef: float = _setting(ALL, 0.8, _share)
@@ -171,7 +172,7 @@ class Config:
 
 SETTINGS = {each.name: each.metadata for each in fields(Config)}
 # Without Q_task's corrections, a long return would hold the results of exploring.
-PUBLISHED = {"n_steps": 1, "advantage_coef": 0.0, "denoise": False, "forced_tries": 0.0}
+PUBLISHED = {"n_steps": 1, "advantage_coef": 0.0, "denoise": False, "forced_tries": 0.0, "action_levels": 3}
 WITH_MEMORY = {"buffer_size": 500_000, "n_steps": 16}
 
 

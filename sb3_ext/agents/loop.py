@@ -8,6 +8,7 @@ from sb3_ext.acting.actor import Actor, choose_randomly
 from sb3_ext.acting.betas import BetaScheduler
 from sb3_ext.acting.candidates import Evidence
 from sb3_ext.acting.discovery import Discovery
+from sb3_ext.acting.dither import dither, place_randomly
 from sb3_ext.acting.overrides import ExplorationOverrides, begin_episode, choose, note_steps
 from sb3_ext.acting.plans import Exploring, Progress
 from sb3_ext.acting.trials import Trials
@@ -66,7 +67,7 @@ class Loop:
         self.main, self.explorer, self.bonus, self.trials = main, explorer, bonus, trials
         self.values, actor = [explorer, main] if explorer else [main], self.actor
         scheduler = exploring if isinstance(exploring, BetaScheduler) else None
-        actor.task_values = main.scores
+        actor.task_values, actor.has_head = main.scores, self.policy.q_net.head is not None
         if explorer:
             actor.exploring_values = explorer.scores
         if bonus:
@@ -86,7 +87,7 @@ class Loop:
     # A step
 
     def act(self, observations: Any, epsilon: float) -> np.ndarray:
-        """Each env's action, as one output of each head."""
+        """Each env's action."""
         now = self._look(observations)
         self.main.score(now)
         if now.n_greedy < len(self.observations):  # a trial needs nothing else
@@ -94,8 +95,13 @@ class Loop:
                 self.explorer.score(now)
             if self.bonus:
                 self.bonus.score(now.states)
-        choose(self.actor, self.overrides, self.experience.ring, epsilon)
-        return self.actor.actions
+        actor, layout = self.actor, self.experience.layout
+        if actor.has_head:
+            actor.head, actor.greedy_head = self.main.learner.heads()
+        choose(actor, self.overrides, self.experience.ring, epsilon)
+        if layout.has_fine:
+            dither(actor)
+        return layout.actions(actor.actions, actor.positions)
 
     def observe(self) -> None:
         """Each env's step has been added to the buffer."""
@@ -150,9 +156,12 @@ class Loop:
     def act_randomly(self, observations: Any) -> np.ndarray:
         """``act``, during the warm-up."""
         self._look(observations)
+        actor, layout = self.actor, self.experience.layout
         for env in range(len(self.observations)):
-            choose_randomly(self.actor, env)
-        return self.actor.actions
+            choose_randomly(actor, env)
+            if layout.has_fine:
+                place_randomly(actor, env)
+        return layout.actions(actor.actions, actor.positions)
 
     def start(self, is_untrained: bool) -> None:
         """End the warm-up, which is all that the buffer holds."""
@@ -187,6 +196,7 @@ class Loop:
         actor.task_weight, actor.exploring_weight = self.main.task_weight, self.main.exploring_weight
         actor.loop_penalty = config.loop_penalty
         overrides.holds, overrides.forced_tries = config.hold_actions, self.discovery.forced_tries
+        overrides.tries_combinations = config.forced_tries > 0 and self.experience.layout.n_heads > 1
         self.policy.choose_estimate(self.evidence.choice(has_state=False).is_hurried)
 
     def refresh(self) -> None:

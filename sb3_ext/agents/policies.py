@@ -25,6 +25,7 @@ from sb3_ext.networks.extractors import (
     pictures_of,
     suits_nature_cnn,
 )
+from sb3_ext.networks.heads.coupled import CoupledHead
 from sb3_ext.networks.layers.linear import HurriedLinear
 from sb3_ext.networks.layers.recurrence import Recurrence
 from sb3_ext.networks.memory import action_columns
@@ -45,6 +46,7 @@ class MlpPolicy(DQNPolicy):
     """``DQNPolicy`` over an ``EnsembleQNetwork``. The agent sets most of what it adds.
 
     :param action_levels: see ``ActionLayout``
+    :param coupled: give ``q_net`` a ``CoupledHead`` for several dimensions. With fine ones it always has one
     :param memory: give ``q_net`` a core
     :param recurrent: whether that is a ``Recurrence``, or the fixed summary that an old file has
     :param n_members: size of the ensemble
@@ -69,7 +71,8 @@ class MlpPolicy(DQNPolicy):
         observation_space: spaces.Space,
         action_space: Any,
         lr_schedule: Schedule,
-        action_levels: int = 3,
+        action_levels: int | None = 3,
+        coupled: bool = False,
         memory: bool = False,
         recurrent: bool = False,
         n_members: int = 1,
@@ -90,8 +93,10 @@ class MlpPolicy(DQNPolicy):
         self.memory, self.recurrent, self.is_at_rest = memory, recurrent, is_at_rest
         self.hurried, self.ensemble_kwargs = check_flag("hurried", hurried), ensemble_kwargs
         self.layer_norm = two_values if layer_norm is None else check_flag("layer_norm", layer_norm)
-        if (hurried or ensemble_kwargs is not None) and not two_values:
-            raise ValueError("hurried and ensemble_kwargs need an agent that has Q_task")
+        self.coupled = check_flag("coupled", coupled)
+        self.has_head = self.layout.has_fine or (coupled and self.layout.n_heads > 1)
+        if (hurried or self.has_head or ensemble_kwargs is not None) and not two_values:
+            raise ValueError("hurried, coupled and ensemble_kwargs need an agent that has Q_task")
         for name in ensemble_kwargs or ():
             check_choice("ensemble_kwargs entry", name, ENSEMBLE_ARGUMENTS)
         for width in [*(kwargs.get("net_arch") or ()), *((ensemble_kwargs or {}).get("net_arch") or ())]:
@@ -116,6 +121,8 @@ class MlpPolicy(DQNPolicy):
         # Weights, target, gradient and Adam's two moments; a prior; Q_novel's four and its bonus's.
         settings["copies"] = 5 + bool(self.prior_scale) + 8 * self.novelty
         settings["make_extractor"] = self.make_features_extractor
+        if self.has_head and "head" not in differences:
+            settings["head"] = CoupledHead(self.layout)
         return EnsembleQNetwork(**settings | differences)
 
     def _make_core(self, n_features: int) -> nn.Module:
@@ -167,13 +174,13 @@ class MlpPolicy(DQNPolicy):
         self.optimizer = self.optimizer_class(self.q_net.trained_parameters(), **settings)
         if self.novelty:
             self.novelty_net = self.make_q_net(
-                make_extractor=self.make_exploring_extractor, make_core=None, hurried=False
+                make_extractor=self.make_exploring_extractor, make_core=None, hurried=False, head=None
             )
             self.novelty_net.scaler = scaler
             self.novelty_optimizer = self.optimizer_class(self.novelty_net.trained_parameters(), **settings)
         if self.ensemble_kwargs is not None:
             shape: dict[str, Any] = dict(
-                self.ensemble_kwargs, n_members=self.n_members, two_values=False, hurried=False
+                self.ensemble_kwargs, n_members=self.n_members, two_values=False, hurried=False, head=None
             )
             shape["make_extractor"] = self.make_exploring_extractor
             shape |= {"make_core": None} if self.recurrent else {}
@@ -274,7 +281,11 @@ class MlpPolicy(DQNPolicy):
         return super().obs_to_tensor(with_words(observation))
 
     def _predict(self, obs: PyTorchObs, deterministic: bool = True) -> th.Tensor:
-        return self.layout.greedy(self.greedy_net(obs))
+        network, layout = self.greedy_net, self.layout
+        if network.head is None:
+            return layout.as_actions(layout.best_outputs(network(obs)))
+        outputs = network.step(obs, None, None)[0]
+        return layout.as_actions(*network.head.choose(outputs, outputs.new_zeros(1, layout.n_outputs)))
 
     def set_training_mode(self, mode: bool) -> None:
         # This runs twice a step, and no layer that has a twin cares.
@@ -306,6 +317,7 @@ class MlpPolicy(DQNPolicy):
             "hurried",
             "ensemble_kwargs",
             "action_levels",
+            "coupled",
             "memory",
             "recurrent",
             "is_at_rest",

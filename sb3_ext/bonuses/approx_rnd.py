@@ -12,6 +12,7 @@ from gym_hardexplore.checks import check_choice, check_flag, check_integer, chec
 from sb3_ext.bonuses.approx.fast_features import Shortcut
 from sb3_ext.bonuses.approx.gradients import Features, GradientFeatures
 from sb3_ext.bonuses.approx.predictors import Predictor, ProjectionPredictor, RidgePredictor, SGDPredictor
+from sb3_ext.bonuses.approx.projection import MAX_PAIRS
 from sb3_ext.bonuses.base import Bonus, KeyedBatch, Waiting
 from sb3_ext.observations.inputs import Inputs, to_device
 from sb3_ext.observations.scaling import RunningMoments
@@ -169,8 +170,11 @@ class ApproxRND(Bonus):
     def learn(self, batch: KeyedBatch, actions: np.ndarray, next_batch: KeyedBatch) -> None:
         if self.shortcut.takes(batch):
             self.shortcut.project(batch, actions)
-        else:
-            self.update(batch.inputs, to_device(actions, batch.device), batch.inputs)  # the next are not used
+            return
+        size = MAX_PAIRS if isinstance(self.predictor, ProjectionPredictor) else len(actions)
+        for rows in (slice(start, start + size) for start in range(0, len(actions), size)):
+            inputs = batch.inputs if size >= len(actions) else batch.subset(rows).inputs
+            self.update(inputs, to_device(actions[rows], batch.device), inputs)  # the next are not used
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self.shortcut.forget()

@@ -11,6 +11,7 @@ from sb3_ext.compiled.dense import add_to, copy_columns
 from sb3_ext.compiled.jit import Cube, F, IndexCube, IndexTable, Indices, Matrix, inlined, part
 from sb3_ext.compiled.structs import Struct
 from sb3_ext.compiled.table import RowTable, count_missing
+from sb3_ext.networks.heads.dimensions import Head
 from sb3_ext.networks.layers.twin import Twin
 from sb3_ext.observations.rows import Observations
 
@@ -32,6 +33,8 @@ class Chain(Struct):
     splits: bool
     tables: Indices  # the addresses of those that its layers read
     core: int = -1  # the place in the trunk of the layer that reads the memory, if there is one
+    has_head: bool
+    head: Head
 
     def __init__(self, trunk: list[Twin], branches: list[list[Twin]], splits: bool) -> None:
         addresses = np.stack(list(map(_addresses, branches)))

@@ -108,6 +108,8 @@ def compile_network(network: EnsembleQNetwork, start: Site) -> Chain:
         raise ValueError(f"{type(walk.lacking[0]).__name__} has no compiled twin")
     chain = Chain(trunk, branches, splits=network.n_members > 1)
     chain.core = next((place for place, twin in enumerate(trunk) if twin.forward is recurrence.forward), -1)
+    if network.head is not None:
+        chain.has_head, chain.head = True, network.head.twin(start)
     return chain
 
 
@@ -122,16 +124,16 @@ def _twins(network: EnsembleQNetwork, walk: Walk) -> tuple[list[Twin], list[list
     walk.site = replace(walk.site, width=network.memory_size)
     trunk = walk.encode(network.observation_space, network.scaler, network.features_extractor)
     trunk += walk.twins([] if network.core is None else [network.core])
-    head: Any = network.q_net
-    if type(head) is not nn.Sequential or (network.hurried is not None and not network.shares_trunk()):
-        walk.lacking.append(head)
+    mlp: Any = network.q_net
+    if type(mlp) is not nn.Sequential or (network.hurried is not None and not network.shares_trunk()):
+        walk.lacking.append(mlp)
         return trunk, []
     if network.n_members > 1:
-        shared, own = head[:1], [head[1:]] * network.n_members
+        shared, own = mlp[:1], [mlp[1:]] * network.n_members
     elif network.hurried is not None:
-        shared, own = head[:-1], [head[-1], network.hurried]
+        shared, own = mlp[:-1], [mlp[-1], network.hurried]
     else:
-        shared, own = head, [nn.Sequential()]
+        shared, own = mlp, [nn.Sequential()]
     trunk += walk.twins([shared])
     fork, branches = walk.site, []
     for k, layers in enumerate(own):

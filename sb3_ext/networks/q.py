@@ -14,6 +14,7 @@ from stable_baselines3.dqn.policies import QNetwork
 from torch import nn
 
 from sb3_ext.networks.extractors import GridExtractor, is_shipped
+from sb3_ext.networks.heads.coupled import CoupledHead
 from sb3_ext.networks.layers.linear import FanOutLinear, HurriedLinear, InputLinear, StackedLinear
 from sb3_ext.networks.layers.recurrence import Recurrence
 from sb3_ext.networks.layers.stacked import StackedModule
@@ -31,7 +32,8 @@ class EnsembleQNetwork(QNetwork):
     :param layer_norm: normalise before each activation, with no affine part
     :param two_values: as one of two values, it starts at zero, and its first layer is an ``InputLinear``
     :param hurried: add a second output layer, ``hurried``, if there is a hidden layer for it to share
-    :param make_core: given the number of features, it makes what stands between them and the head
+    :param make_core: given the number of features, it makes what stands between them and the MLP
+    :param head: reads the last layer, if its outputs are not simply the actions'
     :param copies: of each parameter, that training will hold in all. It refuses to outgrow the memory
     """
 
@@ -50,6 +52,7 @@ class EnsembleQNetwork(QNetwork):
         two_values: bool = False,
         hurried: bool = False,
         make_core: Callable[[int], Any] | None = None,
+        head: CoupledHead | None = None,
         copies: int = 1,
     ) -> None:
         extractor: Any = make_extractor()
@@ -68,7 +71,8 @@ class EnsembleQNetwork(QNetwork):
         self.has_learnt_core = isinstance(self.core, Recurrence)
         widths = net_arch[1:] if self.has_learnt_core and net_arch[1:] else net_arch
         n_inputs = self.core.out_features if self.core else self.features_dim
-        sizes = list(pairwise([n_inputs, *widths, int(action_space.n)]))
+        self.width = head.width if head else int(action_space.n)
+        sizes = list(pairwise([n_inputs, *widths, self.width]))
         count = n_members * sum([*(p.numel() for p in extractor.parameters()), *(a * b for a, b in sizes)])
         remedy = "use smaller observations, a narrower net_arch or fewer members"
         check_memory(f"training a network of {count:,} parameters", 4 * count * copies, remedy)
@@ -89,6 +93,7 @@ class EnsembleQNetwork(QNetwork):
             layers.append(single(n_in, n_out) if n_members == 1 else stacked(n_members, n_in, n_out))
         self.q_net = nn.Sequential(*layers)
         self.hurried = HurriedLinear(*sizes[-1]) if hurried and net_arch else None
+        self.head: Any = head
         self.layer_norm = layer_norm
         if two_values:
             self.scale_output(0)
@@ -107,10 +112,10 @@ class EnsembleQNetwork(QNetwork):
 
         By default it is the one that ``predict`` follows without a state, so that an export agrees with that.
         """
-        return self.step(obs, memory, hurried)[0]
+        return self.by_output(self.step(obs, memory, hurried)[0][:, None])[:, 0]
 
     def step(self, obs: PyTorchObs, memory: th.Tensor | None, hurried: bool | None) -> tuple[th.Tensor, Any]:
-        """``forward``, and any new carry."""
+        """``forward`` before any ``head`` has read it, and any new carry."""
         inputs = preprocess_obs(obs, self.observation_space, self.normalize_images)
         hidden, carry = self.recur(inputs, memory)
         if self.hurried is None or hurried is False:
@@ -120,14 +125,18 @@ class EnsembleQNetwork(QNetwork):
 
     def member_values(self, inputs: Inputs, memory: th.Tensor | None = None) -> th.Tensor:
         """Q of preprocessed observations, shaped (batch, members, actions). No ``memory`` is an empty one."""
-        return self._members(self.recur(inputs, memory)[0], inputs, memory)
+        return self.by_output(self._members(self.recur(inputs, memory)[0], inputs, memory))
+
+    def by_output(self, values: th.Tensor, legal: th.Tensor | None = None) -> th.Tensor:
+        """From (batch, estimates, ``width``) to a column for each of the layout's outputs."""
+        return values if self.head is None else self.head.by_output(values, legal)
 
     def estimates(self, inputs: Inputs, memory: th.Tensor | None = None) -> th.Tensor:
-        """All that is trained: ``member_values``, and after them any hurried estimate."""
+        """All that is trained: each member's last layer, and after them any hurried estimate's."""
         return self._estimates(self.recur(inputs, memory)[0], inputs, memory)
 
     def recur(self, inputs: Inputs, memory: th.Tensor | None) -> tuple[th.Tensor, Any]:
-        """The encoder and any core: the head's inputs, and the new carry or None."""
+        """The encoder and any core: the MLP's inputs, and the new carry or None."""
         core, features = self.core, self.features(inputs)
         if core is None:
             return features, None
@@ -153,7 +162,7 @@ class EnsembleQNetwork(QNetwork):
         return th.stack([last(hidden), self.hurried(hidden)], dim=1)
 
     def core_without_past(self) -> nn.Module:
-        """From the features to the head's inputs, as if nothing were carried. It shares the weights."""
+        """From the features to the MLP's inputs, as if nothing were carried. It shares the weights."""
         core = self.core
         if not self.has_learnt_core:
             return nn.ZeroPad1d((0, core.out_features - self.features_dim))
@@ -182,7 +191,10 @@ class EnsembleQNetwork(QNetwork):
     def scale_output(self, factor: float) -> None:
         """Multiply f by ``factor``."""
         for parameter in [*self.q_net[-1].parameters(), *(self.hurried.parameters() if self.hurried else ())]:
-            parameter.mul_(factor)
+            axis = -1 if isinstance(self.q_net[-1], InputLinear) else 0
+            (parameter.narrow(axis, 0, self.head.n_scores) if self.head else parameter).mul_(factor)
+        if self.head:
+            self.head.weight.mul_(factor)
 
     @th.no_grad()
     def scale_inputs(self, factor: float) -> None:
@@ -208,7 +220,7 @@ class EnsembleQNetwork(QNetwork):
         """The parameters of f, without the prior's."""
         own = [
             p
-            for part in (self.features_extractor, self.core, self.q_net)
+            for part in (self.features_extractor, self.core, self.head, self.q_net)
             if part is not None
             for p in part.parameters()
         ]

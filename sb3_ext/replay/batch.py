@@ -20,6 +20,7 @@ class Batch(Struct):
     next_rows: Indices  # (n,): that of s'
     heads: Indices  # where each head's outputs start, and where the last one's end
     actions: IndexTable  # (n, heads)
+    positions: Matrix  # (n, heads): along those that are fine
     rewards: Matrix  # (n, members)
     ended: Flags  # (n,): whether it terminated
     discounts: Vector  # (n,): 0 after a termination
@@ -38,6 +39,7 @@ class Batch(Struct):
         self.indices, self.rows, self.next_rows = np.zeros((3, n), np.int64)
         self.memory = np.zeros((2 * n, memory_size), F)
         self.actions = np.zeros((n, len(heads) - 1), np.int64)
+        self.positions = np.zeros(self.actions.shape, F)
         self.rewards, self.masks = np.ones((2, n, n_members), F)
         self.discounts, self.costs = np.zeros((2, n), F)
         self.optimism = np.zeros((n, heads[-1]), F)

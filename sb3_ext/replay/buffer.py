@@ -27,7 +27,7 @@ SWEEP_SHARE = 1 / 8
 MAX_RECENT_BYTES = 2**20
 SAVED_COLUMNS = (
     *("observations", "next_observations", "actions", "rewards", "dones", "timeouts", "continues"),
-    *("legal", "next_legal", "masks", "noise", "earned"),
+    *("legal", "next_legal", "masks", "noise", "earned", "positions"),
 )
 
 
@@ -70,7 +70,7 @@ class TransitionBuffer(ReplayBuffer):
         n_envs: int = 1,
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
-        action_levels: int = 3,
+        action_levels: int | None = 3,
         n_members: int = 1,
         mask_prob: float = 1.0,
         reward_noise: float = 0.0,
@@ -100,6 +100,8 @@ class TransitionBuffer(ReplayBuffer):
         super().reset()
         size = self.buffer_size * self.n_envs
         self.ring, self.denoiser = Ring(size, self.n_envs, self.layout.n_heads), None
+        if self.layout.has_fine:
+            self.ring.positions = np.zeros((size, self.layout.n_heads), np.float32)
         if self.mask_prob < 1:
             self.ring.masks = np.ones((size, self.n_members), bool)
         if self.reward_noise > 0:
@@ -128,7 +130,7 @@ class TransitionBuffer(ReplayBuffer):
 
     def check_fits(self, observation_bytes: int) -> None:
         """Refuse a buffer that would outgrow the memory if no observation ever repeated."""
-        extras = 8 * self.layout.n_heads + self.n_members * (
+        extras = (8 + 4 * self.layout.has_fine) * self.layout.n_heads + self.n_members * (
             (self.mask_prob < 1) + 4 * (self.reward_noise > 0)
         )
         transitions = self.buffer_size * self.n_envs
@@ -148,7 +150,12 @@ class TransitionBuffer(ReplayBuffer):
     @property
     def actions(self) -> np.ndarray:  # type: ignore[override]
         """A read-only copy of the environment's actions, shaped (rows, n_envs, dimensions)."""
-        return _read_only(self.layout.actions(self.ring.actions).reshape(self.buffer_size, self.n_envs, -1))
+        return _read_only(self.actions_at(slice(None)).reshape(self.buffer_size, self.n_envs, -1))
+
+    def actions_at(self, indices: np.ndarray | slice) -> np.ndarray:
+        """These transitions' actions, as the environment took them."""
+        positions = self.ring.positions[indices] if self.layout.has_fine else None
+        return self.layout.actions(self.ring.actions[indices], positions)
 
     def add(
         self,
@@ -175,6 +182,10 @@ class TransitionBuffer(ReplayBuffer):
             append(
                 ring, *here[env], outputs[env], float(rewards[env]), *after[env], bool(dones[env]), timeout
             )
+        if self.layout.has_fine:
+            ring.positions[self.pos * n_envs : (self.pos + 1) * n_envs] = self.layout.positions(
+                action, n_envs
+            )
         if self.mask_prob < 1:
             self.masks[self.pos] = self.random.generator.random((n_envs, self.n_members)) < self.mask_prob
         if self.reward_noise > 0:
@@ -185,6 +196,15 @@ class TransitionBuffer(ReplayBuffer):
         self.full = self.full or self.pos == 0
         if self.full and self.pos % max(int(SWEEP_SHARE * self.buffer_size), 16) == 0:
             self._sweep()
+
+    def leave_grid(self) -> None:
+        """Hold the same actions as a buffer without ``action_levels`` would."""
+        ring, actions = self.ring, self.actions_at(slice(None))
+        self.action_levels, self.layout = None, ActionLayout(self.action_space, None)
+        ring.actions = self.layout.outputs(actions, ring.size)
+        if self.layout.has_fine:
+            ring.positions = self.layout.positions(actions, ring.size).astype(np.float32)
+        self.set_denoiser(self.denoiser)  # which groups the pairs again
 
     def mark_legal(self, legal: np.ndarray, next_legal: np.ndarray) -> None:
         """Note which outputs each env could choose before its newest step, and after it."""
@@ -259,7 +279,7 @@ class TransitionBuffer(ReplayBuffer):
         samples = DictReplayBufferSamples if isinstance(self.obs_shape, dict) else ReplayBufferSamples
         return samples(
             observations=tensors(ring.observations),
-            actions=self.to_torch(self.layout.actions(ring.actions[batch_inds]).reshape(len(batch_inds), -1)),
+            actions=self.to_torch(self.actions_at(batch_inds).reshape(len(batch_inds), -1)),
             next_observations=tensors(ring.next_observations),
             dones=self.to_torch(ring.terminations(batch_inds)[:, None].astype(np.float32)),
             rewards=self.to_torch(self._normalize_reward(ring.rewards[batch_inds, None], env)),

@@ -23,6 +23,7 @@ class Ring(Struct):
     states: Indices
     next_states: Indices
     actions: IndexTable  # one output of each head
+    positions: Matrix  # along each head, if any is fine
     rewards: Vector
     dones: Vector
     timeouts: Vector
@@ -44,7 +45,7 @@ class Ring(Struct):
         self.rewards, self.dones, self.timeouts = np.zeros((3, size), F)
         self.legal = self.next_legal = self.masks = np.ones((0, 0), bool)
         self.noise, self.earned = np.zeros((0, 0), F), np.zeros(0, F)
-        self.memories = np.zeros((0, 0), F)
+        self.memories = self.positions = np.zeros((0, 0), F)
 
     @property
     def n_stored(self) -> int:

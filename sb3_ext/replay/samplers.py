@@ -82,6 +82,8 @@ def gather(ring: Ring, batch: Batch) -> None:
         batch.rows[i], batch.next_rows[i] = ring.observations[index], ring.next_observations[index]
         for head in range(ring.actions.shape[1]):
             batch.actions[i, head] = ring.actions[index, head]
+        for head in range(ring.positions.shape[1]):
+            batch.positions[i, head] = ring.positions[index, head]
         for member in range(ring.masks.shape[1] * batch.is_bootstrapped):
             batch.masks[i, member] = ring.masks[index, member]
         for output in range(ring.legal.shape[1]):

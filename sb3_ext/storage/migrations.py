@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from sb3_ext.agents.base import BaseDQN
     from sb3_ext.agents.policies import MlpPolicy
 
-MODEL_FORMAT, BUFFER_FORMAT, PPO_FORMAT, WRAPPER_FORMAT = 5, 3, 2, 2
+MODEL_FORMAT, BUFFER_FORMAT, PPO_FORMAT, WRAPPER_FORMAT = 6, 4, 2, 2
 # What an earlier model holds, and that is now gone, a constant or worked out.
 DROPPED = (
     "trace",
@@ -107,7 +107,8 @@ def _add_smoothed_net(saved: dict[str, Any], policy: "MlpPolicy") -> None:
 def upgrade_buffer(saved: dict[str, Any], id_of: Callable[[bytes], int]) -> None:
     """Bring a ``TransitionBuffer``'s attributes up to date, in place. Formats 1 and 2 held arrays of keys."""
     check_format("this replay buffer", saved["format_version"], BUFFER_FORMAT)
-    if saved["format_version"] == BUFFER_FORMAT:
+    version, saved["format_version"] = saved["format_version"], BUFFER_FORMAT
+    if version >= 3:
         return
     size, end = saved["buffer_size"] * saved["n_envs"], saved["pos"] * saved["n_envs"]
     stored = size if saved["full"] else end
@@ -135,7 +136,7 @@ def upgrade_buffer(saved: dict[str, Any], id_of: Callable[[bytes], int]) -> None
     for name in ("n_steps", "gamma", "recent_fraction", "recent_steps", "distinct_fraction"):
         saved.pop(name, None)
     keys = {own: key for key, own in ids.items()}
-    saved.update(columns=columns, keys=keys, action_levels=3, format_version=BUFFER_FORMAT)
+    saved.update(columns=columns, keys=keys, action_levels=3)
 
 
 def upgrade_ppo(saved: dict[str, Any]) -> None:

@@ -55,8 +55,8 @@ class NStepValue(Value):
         super().__init__(experience, networks, hindsight, anchors)
         self.bonus, self.scale = bonus, 1.0
 
-    def as_returns(self, outputs: np.ndarray) -> np.ndarray:
-        return without_gaps(th.from_numpy(outputs), self.config.advantage_coef, self.heads.tolist()).numpy()
+    def in_task_units(self, values: th.Tensor) -> th.Tensor:
+        return without_gaps(values, self.config.advantage_coef)
 
     def tune(self) -> None:
         config, normaliser = self.config, self.experience.reader.normaliser

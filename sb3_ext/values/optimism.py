@@ -21,22 +21,24 @@ CATCH_UP_SIZE = 8
 @kernel
 def steps_to_show(
     ring: Ring, random: Random, first: int, count: int, n_replayed: int
-) -> tuple[Indices, IndexTable, Indices, Flags, Vector]:
-    """``count`` transitions from number ``first``, then random ones: their states, actions and next states.
+) -> tuple[Indices, Indices, IndexTable, Indices, Flags, Vector]:
+    """``count`` transitions from number ``first``, and then random ones.
 
-    Last come whether each of the ``count`` ended its episode, and its reward.
+    It gives their indices, states, actions and next states, and whether each of the ``count`` ended its
+    episode, and its reward.
     """
     before, after = np.empty(count + n_replayed, np.int64), np.empty(count + n_replayed, np.int64)
     actions = np.empty((len(before), ring.actions.shape[1]), np.int64)
+    indices = np.empty_like(before)
     ended, rewards = np.empty(count, np.bool_), np.empty(count, F)
     for i in range(len(before)):
         index = (first + i) % ring.size if i < count else below(random, min(ring.n_added, ring.size))
-        before[i], after[i] = ring.states[index], ring.next_states[index]
+        indices[i], before[i], after[i] = index, ring.states[index], ring.next_states[index]
         for head in range(actions.shape[1]):
             actions[i, head] = ring.actions[index, head]
         if i < count:
             ended[i], rewards[i] = ring.dones[index] > 0, ring.rewards[index]
-    return before, actions, after, ended, rewards
+    return indices, before, actions, after, ended, rewards
 
 
 class Optimism(Part):
@@ -147,13 +149,13 @@ class Optimism(Part):
         """These consecutive transitions, followed by any replayed ones that the bonus asks for."""
         experience, bonus, layout = self.experience, self.bonus, self.experience.layout
         shown = steps_to_show(experience.ring, experience.random, first, count, bonus.n_replayed)
-        before, outputs, after, ended, rewards = shown
+        indices, before, outputs, after, ended, rewards = shown
         forget_states(self.recent, after if bonus.state_only else before)
         takes_outputs = self.sees_outputs or layout.is_plain  # plain outputs are the actions, as int64
         if takes_outputs and layout.n_heads > 1:  # a transition is then shown once for each head
             before, after = before.repeat(layout.n_heads), after.repeat(layout.n_heads)
         actions, of_ids = (
-            outputs.ravel() if takes_outputs else layout.actions(outputs),
+            outputs.ravel() if takes_outputs else experience.buffer.actions_at(indices),
             experience.reader.of_ids,
         )
         return NewSteps(of_ids(before), actions, of_ids(after), ended, experience.n_envs, rewards)

@@ -48,7 +48,7 @@ def _observe(
     projection: Projection, recent: RecentBonuses, ring: Ring, random: Random, n_replayed: int
 ) -> bool:
     n_drawn = random.count
-    states, outputs = steps_to_show(ring, random, ring.n_added - ring.n_envs, ring.n_envs, n_replayed)[:2]
+    states, outputs = steps_to_show(ring, random, ring.n_added - ring.n_envs, ring.n_envs, n_replayed)[1:3]
     if not is_loaded(projection.chain, states):
         random.count = n_drawn  # so that a run does not depend on what a table holds
         return False

@@ -92,10 +92,9 @@ class ScaledValue(Value):
     def advantage_coef(self) -> float:
         return self.config.advantage_coef * self.gap_share
 
-    def as_returns(self, outputs: np.ndarray) -> np.ndarray:
-        values = expanded(th.from_numpy(outputs), *self.scale.linear_range)
-        values = without_gaps(values, self.advantage_coef, self.heads.tolist())
-        return values.numpy() * (self.scale.unit or 1.0) + self.scale.offset
+    def in_task_units(self, values: th.Tensor) -> th.Tensor:
+        values = without_gaps(expanded(values, *self.scale.linear_range), self.advantage_coef)
+        return values * (self.scale.unit or 1.0) + self.scale.offset
 
     def start(self, sample: ObservationBatch, indices: np.ndarray) -> None:
         ring, config = self.experience.ring, self.config

@@ -12,7 +12,7 @@ from sb3_ext.replay.hindsight import Hindsight
 from sb3_ext.storage.parts import Record
 from sb3_ext.values.reward_scale import RewardScale
 from sb3_ext.values.scaled import ScaledValue
-from sb3_ext.values.value import Situation, no_memory
+from sb3_ext.values.value import Situation, by_output, no_memory
 
 TRACE = 0.8
 # See ``targets.unbiased_targets``.
@@ -55,8 +55,10 @@ class TaskValue(ScaledValue):
         ring, learner = self.experience.ring, self.learner
         reached = self.experience.reader.of_ids(ring.next_observations[[index]])
         memory = ring.memories[[index]] if learner.online.memory_size else no_memory(1)
-        outputs = learner.values(reached, memory, average=True)[0, 0]
-        outputs = np.where(ring.next_legal[index], outputs, outputs.min()) if len(ring.legal) else outputs
+        legal = ring.next_legal[[index]] if len(ring.legal) else None
+        values = learner.values(reached, memory, average=True)
+        outputs = by_output(learner.average or learner.online, values, legal)[0, 0]
+        outputs = outputs if legal is None else np.where(legal[0], outputs, outputs.min())
         return self.as_returns(outputs).max().item()
 
     def tune(self) -> None:

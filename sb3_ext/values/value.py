@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import torch as th
 
-from sb3_ext.networks.q import Networks
+from sb3_ext.networks.q import EnsembleQNetwork, Networks
 from sb3_ext.observations.batches import ObservationBatch
+from sb3_ext.observations.inputs import to_device
 from sb3_ext.replay.batch import Backup, Batch
 from sb3_ext.replay.experience import LOGGED_STEPS, Experience
 from sb3_ext.replay.hindsight import Hindsight
@@ -15,6 +16,7 @@ from sb3_ext.replay.memories import memories_before
 from sb3_ext.replay.samplers import Sampler
 from sb3_ext.storage.parts import Part
 from sb3_ext.values.learners import Learner, make_learner
+from sb3_ext.values.targets import with_best_of_others
 
 
 class Situation(NamedTuple):
@@ -36,7 +38,7 @@ class Value(Part):
 
     :param networks: gives the policy's present ones, since a user may replace any
     :param anchors: the weights that ``prior_l2`` pulls towards
-    :ivar scores: its term of the actor's scores, shaped (envs, estimates, outputs)
+    :ivar scores: its term of the actor's scores, shaped (envs, estimates, the last layer's width)
     """
 
     LOSS = "train/loss"
@@ -56,7 +58,7 @@ class Value(Part):
         self.pull = self.config.prior_l2 if anchors else 0.0
         self.learner = Learner(networks(), experience.reader, anchors, self.pull)  # until ``refresh``
         self.scores = np.zeros(
-            (experience.n_envs, self.learner.online.n_estimates, self.heads[-1]), np.float32
+            (experience.n_envs, self.learner.online.n_estimates, self.learner.online.width), np.float32
         )
         self.batch = Batch(0, 0, self.heads)
 
@@ -64,9 +66,13 @@ class Value(Part):
         """Draw transitions, and work out their rewards and discounts."""
         raise NotImplementedError
 
-    def as_returns(self, outputs: np.ndarray) -> np.ndarray:
-        """The returns that the network's outputs stand for, which lie on the last axis."""
+    def in_task_units(self, values: th.Tensor) -> th.Tensor:
+        """The returns that these Qs of whole actions stand for. The best action's must be among them."""
         raise NotImplementedError
+
+    def as_returns(self, outputs: np.ndarray) -> np.ndarray:
+        """The return of each output on the last axis, with every other head at its best."""
+        return self.in_task_units(with_best_of_others(th.from_numpy(outputs), self.heads.tolist())).numpy()
 
     def score(self, now: Situation) -> None:
         """Fill in ``scores``."""
@@ -99,7 +105,16 @@ class Value(Part):
         indices = ring.newest(LOGGED_STEPS)
         memory = memories_before(ring, indices) if online.memory_size else no_memory(len(indices))
         outputs = self.learner.values(self.experience.observations(indices), memory)
-        return self.as_returns(outputs[:, : online.n_members])
+        return self.as_returns(by_output(online, outputs[:, : online.n_members]))
+
+
+@th.no_grad()
+def by_output(network: EnsembleQNetwork, values: np.ndarray, legal: np.ndarray | None = None) -> np.ndarray:
+    """The network's own, on arrays."""
+    if network.head is None:
+        return values
+    flags = None if legal is None else to_device(legal, network.device)
+    return network.by_output(to_device(values, network.device), flags).cpu().numpy()
 
 
 def no_memory(n_rows: int) -> np.ndarray:

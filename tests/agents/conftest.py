@@ -4,7 +4,7 @@ import pytest
 import torch as th
 
 from sb3_ext import make_agent
-from sb3_ext.acting.actor import scores_of
+from sb3_ext.acting.actor import other_terms
 from sb3_ext.agents.registry import AGENTS
 from sb3_ext.classic.catalogue import CLASSIC_AGENTS
 
@@ -83,6 +83,9 @@ def scores():
 
     def scores(model, observations):
         model.loop.act(np.asarray(observations), epsilon=0.0)
-        return np.array([scores_of(model.loop.actor, env) for env in range(model.n_envs)])
+        actor, envs = model.loop.actor, range(model.n_envs)
+        task = actor.task_values[envs, actor.playing.estimates]
+        weights = np.where(actor.playing.is_greedy, 1.0, actor.task_weight)[:, None]
+        return weights * task + [other_terms(actor, env) for env in envs]
 
     return scores

@@ -19,6 +19,7 @@ SPACES = {
     "many dials": spaces.MultiDiscrete([5, 4, 6]),
     "switches": spaces.MultiBinary(7),
     "one lever": spaces.Box(-2, 4, (1,)),
+    "counts": spaces.Box(np.array([0, -100]), np.array([4, 100]), dtype=np.int64),
     "many levers": spaces.Box(
         np.float64([[0, -1], [5, 2], [0, 0]]), np.float64([[1, 1], [5, 3], [9, 9]]), dtype=float
     ),
@@ -67,6 +68,59 @@ def test_a_box_is_cut_into_levels_and_few_actions_share_a_head():
     assert apart.heads.tolist() == [0, 5, 18] and apart.actions(np.array([[4, 7]])).tolist() == [[4, 2]]
     assert ActionLayout(spaces.MultiDiscrete([8, 8]), 3).n_heads == 1
     assert ActionLayout(spaces.Box(-1, 1, (100,)), 5).n_outputs == 500
+
+
+def test_without_levels_a_box_is_fine_and_few_whole_numbers_are_all_outputs():
+    layout = ActionLayout(SPACES["counts"], None)
+    assert layout.heads.tolist() == [0, 5, 8] and layout.is_fine.tolist() == [False, True]
+    assert layout.outputs([[3, 60]], 1).tolist() == [[3, 7]]
+    assert layout.actions(np.array([[3, 7]]), np.float32([[0, 0.8]])).tolist() == [[3, 60]]
+
+
+@pytest.mark.parametrize("space", ["one lever", "counts", "many levers"])
+def test_replay_holds_the_actions_that_were_taken(space, small, tmp_path):
+    taken, env = [], Strict(SPACES[space])
+    model = small(
+        "approx-rnd", gym.wrappers.TransformAction(env, lambda a: taken.append(a.ravel()) or a, None)
+    )
+    model.learn(60).save_replay_buffer(tmp_path / "buffer")
+    model.load_replay_buffer(tmp_path / "buffer")
+    np.testing.assert_allclose(model.replay_buffer.actions[:60, 0], taken, atol=1e-5)
+    assert len(np.unique(np.array(taken)[:, -1])) > 10
+
+
+def test_action_levels_is_exactly_that_grid_and_its_files_suit_a_model_without(small, tmp_path):
+    space, states = spaces.Box(0, 1, (2,)), np.eye(4, dtype="f")
+    coarse, fine = small("approx-rnd", Strict(space), action_levels=3), small("approx-rnd", Strict(space))
+    coarse.learn(100).save_replay_buffer(tmp_path / "buffer")
+    assert set(coarse.replay_buffer.actions.ravel()) == {0, 0.5, 1}
+    fine.load_replay_buffer(tmp_path / "buffer")
+    np.testing.assert_array_equal(fine.replay_buffer.actions, coarse.replay_buffer.actions)
+    fine.learn(20, reset_num_timesteps=False).save_replay_buffer(tmp_path / "buffer")
+    with pytest.raises(ValueError, match="action_levels None"):
+        coarse.load_replay_buffer(tmp_path / "buffer")
+    with pytest.raises(ValueError, match="need action_levels=3"):
+        fine.set_parameters(coarse.get_parameters())
+    fine.replay_buffer.reset()
+    fine.set_parameters(coarse.get_parameters())
+    np.testing.assert_array_equal(fine.q_values(states), coarse.q_values(states))
+
+
+@pytest.mark.parametrize("space", SPACES)
+def test_the_greedy_actions_value_is_the_largest_q_value(space, small):
+    model, states = small("dqn", Strict(SPACES[space]), trial_share=0).learn(80), np.eye(4, dtype="f")
+    actions = model.predict(states, deterministic=True)[0]
+    np.testing.assert_allclose(model.q_values(states, actions), model.q_values(states).max(1), rtol=1e-2)
+    assert model.q_values(states[0], actions[0]).shape == ()
+    for wrong, message in [(actions[:3], "for each of 4 observations"), (actions + 300.0, "not all in")]:
+        with pytest.raises(ValueError, match=message):
+            model.q_values(states, wrong)
+
+
+def test_hundreds_of_dimensions_are_learnt():
+    env = Strict(spaces.MultiBinary(200))
+    model = make_agent("approx-rnd", env, seed=100, gamma=0.0).learn(1500)
+    assert model.predict(np.eye(4, dtype="f"), deterministic=True)[0].mean() > 0.75
 
 
 @pytest.mark.parametrize("space", SPACES)

@@ -39,6 +39,11 @@ def dials():
     return gym.wrappers.TransformAction(make("RandomisedChain-v0", length=4), lambda a: a.sum() % 2, space)
 
 
+def levers():
+    env, space = make("Pendulum-v1", max_episode_steps=15), spaces.Box(-1, 2, (3,))
+    return gym.wrappers.TransformAction(env, lambda a: a.mean(keepdims=True), space)
+
+
 TASKS = {
     "chain": lambda: make("RandomisedChain-v0", length=4),
     "noisy maze": lambda: make("RandomMaze-v0", noise=0.02, max_episode_steps=15),
@@ -47,6 +52,7 @@ TASKS = {
     "mission": lambda: make("BabyAI-GoToObj-v0", max_episode_steps=15),
     "masks": Lamps,
     "dials": dials,
+    "levers": levers,
 }
 
 
@@ -75,7 +81,7 @@ def assert_acts_as_predict(model, make_env, run, state):
     for _ in range(35):
         expected, carried = model.predict(observations, carried, starts, deterministic=True)
         actions, state = run(model.policy.obs_to_tensor(observations)[0], state * th.tensor(~starts)[:, None])
-        np.testing.assert_array_equal(actions, expected)
+        np.testing.assert_allclose(actions, expected, atol=1e-4)
         observations, _, starts, _ = env.step(expected)
         taken.add(expected.tobytes())
     return len(taken)

@@ -63,7 +63,8 @@ def test_the_plain_target_bears_no_cost_and_imitates_nothing():
     given = th.arange(2), th.tensor([1, 1]), th.tensor([[0], [1]]), th.tensor([[0.0], [3.0]]).expand(2, 2)
     rest = th.tensor([0.5, 0]), th.tensor([True, False]), th.zeros(2, 2), th.tensor([0.2, 0]), th.ones(2, 2)
     backup = Backup(unbiased=True, hurried=1, imitation=0.5)
-    wanted = targets.unbiased_targets(values, values, Steps([0, 2], *given, *rest, legal, legal), backup, 2)
+    steps = Steps([0, 2], *given, *rest, legal, legal)
+    wanted = targets.unbiased_targets(targets.read(values, values, steps, False), steps, backup, 2)
     assert wanted[0].tolist() == pytest.approx([0.5, 0.8 * 0.5 * (1 + 0.5 * 2)])
 
 
@@ -94,9 +95,9 @@ def test_the_right_values_are_a_fixed_point_whichever_action_comes_next_and_howe
         given = rows, th.tensor([1, 1]), actions, rewards, th.tensor([0.5, 0]), th.tensor([True, False])
         legal = th.ones(2, 2, dtype=th.bool)
         steps = Steps([0, 2], *given, th.zeros(2, 2), th.zeros(2), th.ones(2, 1), legal, legal)
-        errors.append(targets.unbiased_errors(outputs, outputs, steps, backup, 2))
+        errors.append(targets.unbiased_errors(targets.read(outputs, outputs, steps, False), steps, backup, 2))
     th.testing.assert_close(sum(errors), th.zeros(2, 1))
-    th.testing.assert_close(targets.without_gaps(outputs, 0.8, [0, 2]), q_values)
+    th.testing.assert_close(targets.without_gaps(outputs, 0.8), q_values)
 
 
 def test_outputs_beyond_the_linear_range_expand_smoothly():

@@ -9,7 +9,7 @@ from stable_baselines3.common.callbacks import StopTrainingOnMaxEpisodes
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ext import ApproxRNDDQN, BonusDQN, UniqueStateVisitCallback, make_agent
-from sb3_ext.acting.actor import Actor, remember, scores_of
+from sb3_ext.acting.actor import Actor, other_terms, remember
 from sb3_ext.agents import registry
 from sb3_ext.compiled.hashing import Random
 
@@ -96,7 +96,7 @@ def test_repeats_are_counted_among_an_episodes_last_steps():
     actor.playing.is_greedy[0], actor.playing.repeat_penalties[0], actor.actions[0] = True, 1.0, 1
     for actor.states[0] in (7, 8, 7, 8, 8, 9, 9):
         remember(actor, 0)
-    assert [scores_of(actor, 0).tolist() for actor.states[0] in (7, 8)] == [[0, -1], [0, -2]]
+    assert [other_terms(actor, 0).tolist() for actor.states[0] in (7, 8)] == [[0, -1], [0, -2]]
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def test_a_model_given_its_state_acts_as_it_did_and_trains_on(folder, name, tmp_
     for observation in observations:
         action, state = model.predict(observation, state, deterministic=True)
         actions.append(action.tolist())
-    assert actions == expected["actions"]
+    np.testing.assert_allclose(actions, expected["actions"], atol=1e-3)
     np.testing.assert_allclose(model.q_values(observations[0]), expected["q_values"], rtol=1e-4, atol=1e-4)
     if (buffer := folder / f"{name}-buffer.pkl").exists():
         model.load_replay_buffer(buffer)

@@ -33,8 +33,8 @@ def test_taken_is_the_mean_of_the_heads():
 
 
 def test_without_gaps_gives_each_choice_beside_the_other_heads_best():
-    assert targets.without_gaps(TARGET, 0.5, HEAD).tolist() == [[[3, 5, 4], [7, 3.5, 4.5]]]
-    assert targets.without_gaps(TARGET, 0.0, [0, 2, 3]).tolist() == [[[2, 4, 4], [4.5, 1, 4.5]]]
+    assert targets.without_gaps(TARGET, 0.5).tolist() == [[[3, 5, 4], [7, 3.5, 4.5]]]
+    assert targets.with_best_of_others(TARGET, [0, 2, 3]).tolist() == [[[2, 4, 4], [4.5, 1, 4.5]]]
 
 
 # Three steps along states 0, 1, 2, 3, always by the first action. The last ends the episode.
@@ -67,8 +67,13 @@ def run(last_reward, **more):
 )
 def test_targets_along_a_run(steps, settings, expected):
     backup = Backup(trace=0.5, cut_trace=0.2, hurried=0, **settings)
-    compute = targets.unbiased_targets if backup.unbiased else targets.optimistic_targets
-    assert compute(RUN_VALUES, RUN_VALUES, steps, backup, 3)[:, 0].tolist() == pytest.approx(expected)
+    if backup.unbiased:
+        wanted = targets.unbiased_targets(
+            targets.read(RUN_VALUES, RUN_VALUES, steps, False), steps, backup, 3
+        )
+    else:
+        wanted = targets.optimistic_targets(RUN_VALUES, RUN_VALUES, steps, backup, 3)
+    assert wanted[:, 0].tolist() == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(

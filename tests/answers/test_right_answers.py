@@ -180,3 +180,9 @@ def test_a_sample_of_the_oracle_suite():
             scores.append(env.unwrapped.optimality(greedy(model, np.eye(10))))
     worst, second_worst, *_ = sorted(scores)
     assert worst >= 0.9 and second_worst >= 0.95
+
+
+@pytest.mark.parametrize("kind", ["aimed", "agreeing"])
+def test_the_best_of_very_many_actions(train, kind, seed):
+    env = gym.make("OracleMDP-v0", kind=kind, mapping_seed=seed)
+    assert env.unwrapped.optimality(greedy(train(env, 5000), np.eye(3))) >= 0.95

@@ -34,24 +34,28 @@ def test_values_and_scores_by_hand():
 def test_the_best_values_solve_the_linear_system_of_their_policy(kind):
     env = OracleMDP(kind, 3)
     task, q_values = env.task, env.optimal_q_values()
-    moves, rewards = np.zeros((10, 11)), np.zeros(10)
+    n = env.n_states
+    moves, rewards = np.zeros((n, n + 1)), np.zeros(n)
     for state, action in enumerate(q_values.argmax(1)):
         np.add.at(moves[state], task.next_states[state, action], task.probabilities[state, action])
         rewards[state] = task.probabilities[state, action] @ task.rewards[state, action]
-    np.testing.assert_allclose(q_values.max(1), np.linalg.solve(np.eye(10) - 0.99 * moves[:, :10], rewards))
+    np.testing.assert_allclose(q_values.max(1), np.linalg.solve(np.eye(n) - 0.99 * moves[:, :n], rewards))
     best, worst = q_values.argmax(1), np.where(np.isinf(q_values), np.inf, q_values).argmin(1)
     assert env.optimality(as_actions(env, best)) == pytest.approx(1)
     assert env.optimality(as_actions(env, worst)) < 0.5
 
 
 def as_actions(env, numbers):
-    return np.transpose(np.unravel_index(numbers, env.task.dials)) if env.task.dials else numbers
+    if not env.task.dials:
+        return numbers
+    places = np.transpose(np.unravel_index(numbers, env.task.dials))
+    return np.float32(2 * places / np.subtract(env.task.dials, 1) - 1) if env.task.is_continuous else places
 
 
 def tabular_policy(env, seed, steps=5000, forgets=False):
     """Always take the action tried least, and then plan on the outcomes seen, or on the latest rewards."""
     shape = env.task.rewards.shape[:2]
-    tries, rewards, moves = np.zeros(shape), np.zeros(shape), np.zeros((*shape, 10))
+    tries, rewards, moves = np.zeros(shape), np.zeros(shape), np.zeros((*shape, env.n_states))
     banned = np.zeros(shape) if env.task.legal is None else 1e9 * ~env.task.legal
     state = env.reset(seed=seed)[0].argmax()
     for _ in range(steps):
@@ -99,7 +103,7 @@ def play(env, policy):
     return total, sorted(set(seen))
 
 
-@pytest.mark.parametrize("kind", list(KINDS)[15:])
+@pytest.mark.parametrize("kind", [kind for kind in list(KINDS)[15:] if kind != "aimed"])
 def test_a_simple_learner_gets_each_later_kind_right_in_its_steps(kind):
     for seed in range(10):
         env = OracleMDP(kind, seed)
@@ -108,6 +112,16 @@ def test_a_simple_learner_gets_each_later_kind_right_in_its_steps(kind):
         else:
             policy = tabular_policy(env, seed, forgets=kind in CHANGING)
         assert env.optimality(policy) >= 0.95, seed
+
+
+def test_three_levels_are_too_few_for_the_aimed_kind():
+    scores = []
+    for env in (OracleMDP("aimed", seed) for seed in range(10)):
+        grid = np.float32(list(itertools.product([-1, 0, 1], repeat=len(env.task.dials))))
+        scores.append(max(map(env.optimality, itertools.product(grid[:9], repeat=3))))
+        with pytest.raises(ValueError, match="must be in Box"):
+            env.optimality([grid[0] - 1] * 3)
+    assert max(scores) < 0.95
 
 
 def two_alike_cells():

@@ -106,6 +106,7 @@ class Shortcut:
         linears = np.column_stack([len(encoder) + 2 * np.arange(len(sizes)), sizes, blocks.cumsum() - blocks])
         projection = Projection(chain=chain, linears=linears.astype(np.int64), **self._settings)
         projection.gap, projection.k = gap.numpy().reshape(-1), gap.shape[1]
+        projection.last_weight = self._features.mlp[-1].weight.detach().numpy()
         projection.reads_rows, projection.table = not encoder, chain.sources[0].table
         return projection
 

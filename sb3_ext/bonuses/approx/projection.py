@@ -1,12 +1,20 @@
 """Approximate RND's errors and update on a chain of twins, without multiplying its features out.
 
 A linear layer's part of phi(s, a) is the outer product of its input, which ends in a 1, and its signal for a.
-``gap`` holds an (in + 1, out * k) block for each of those layers.
+``gap`` holds an (in + 1, out * k) block for each of those layers. The last layer's signal is 1 at a and
+0 elsewhere, so only a's columns are touched there, and the cost is in proportion to the number of actions.
 """
 
 import numpy as np
 
-from sb3_ext.compiled.dense import add_column_sums, add_row, add_transposed_times, times, times_transposed
+from sb3_ext.compiled.dense import (
+    add_column_sums,
+    add_row,
+    add_transposed_times,
+    copy_columns,
+    times,
+    times_transposed,
+)
 from sb3_ext.compiled.jit import (
     Cube,
     F,
@@ -26,6 +34,8 @@ from sb3_ext.compiled.table import RowTable, rows_of
 from sb3_ext.networks.chain import Chain, Tape, run, step_back
 
 TINY, U = F(1e-20), np.uint64
+# Projecting pairs together takes time with the cube of their number.
+MAX_PAIRS = 32
 # The columns of ``linears``.
 PLACE, N_IN, N_OUT, START = range(4)
 
@@ -37,6 +47,7 @@ class Projection(Struct):
     linears: IndexTable  # each one's place in the chain's trunk, its sizes, and where its block starts
     reads_rows: bool  # whether the first takes the observations' rows, and not an encoder's output
     table: RowTable
+    last_weight: Matrix  # (actions, inputs)
     gap: Vector
     k: int
     unit_length: bool
@@ -65,12 +76,14 @@ def encoding(chain: Chain, ids: Indices) -> Matrix:
 
 @part
 def _signals(projection: Projection, ids: Indices, tape: Tape, actions: Indices) -> Tape:
-    """For each linear layer, the slopes of each row's action by that layer's outputs."""
-    trunk, places, dy = projection.chain.trunk, projection.linears[:, PLACE], np.zeros_like(tape[-1])
-    for i, action in enumerate(actions):
-        dy[i, action] = 1
-    signals, layer = [dy for _ in places], len(places) - 1
-    for place in range(len(trunk) - 1, places[0], -1):
+    """For each linear layer but the last, the slopes of each row's action by that layer's outputs."""
+    trunk, places, weight = projection.chain.trunk, projection.linears[:, PLACE], projection.last_weight
+    dy = np.empty((len(actions), weight.shape[1] * (len(places) > 1)), F)
+    for i in range(len(actions)):
+        for j in range(0, dy.shape[1], LANES):
+            store(dy, (i, j), load(weight, (actions[i], j)))
+    signals, layer = [dy for _ in places[1:]], len(places) - 1
+    for place in range(places[-1] - 1, places[0], -1):
         dy = step_back(trunk[place], ids, tape[place], tape[place + 1], dy)
         if place - 1 == places[layer - 1]:
             layer -= 1
@@ -79,9 +92,8 @@ def _signals(projection: Projection, ids: Indices, tape: Tape, actions: Indices)
 
 
 @part
-def _product(projection: Projection, ids: Indices, tape: Tape, layer: int) -> Matrix:
+def _product(projection: Projection, ids: Indices, tape: Tape, layer: int, block: Matrix) -> Matrix:
     """A layer's inputs, and their 1, times its block."""
-    block = _block(projection, layer)
     if projection.reads_rows and not layer:
         product = input_product(rows_of(projection.table, ids), block[:-1], True)
     else:
@@ -140,13 +152,19 @@ def signed_errors(projection: Projection, ids: Indices) -> Cube:
     each_id, actions = np.empty(len(ids) * n_actions, np.int64), np.empty(len(ids) * n_actions, np.int64)
     for i in range(len(actions)):
         each_id[i], actions[i] = ids[i // n_actions], i % n_actions
-    each_tape = [_repeated(x, n_actions * (place > linears[0, PLACE])) for place, x in enumerate(tape)]
-    errors, squares = np.zeros((len(actions), projection.k), F), np.zeros(len(actions), F)
-    for layer, signals in enumerate(_signals(projection, each_id, each_tape, actions)):
-        _add_errors(signals, _product(projection, ids, tape, layer), errors)
-        of_inputs, of_signals = _squares(tape[linears[layer, PLACE]]), _squares(signals)
+    first, last, k = linears[0, PLACE], linears[-1, PLACE], projection.k
+    each_tape = [_repeated(x, n_actions * (first < place <= last)) for place, x in enumerate(tape)]
+    signals, squares = _signals(projection, each_id, each_tape, actions), np.zeros(len(actions), F)
+    errors = _product(projection, ids, tape, len(signals), _block(projection, len(signals))).reshape((-1, k))
+    for layer in range(len(linears)):
+        of_inputs, of_signals = _squares(tape[linears[layer, PLACE]]), np.ones_like(squares)
         if projection.reads_rows and not layer:
             of_inputs = squared_lengths(rows_of(projection.table, ids))
+        if layer < len(signals):
+            _add_errors(
+                signals[layer], _product(projection, ids, tape, layer, _block(projection, layer)), errors
+            )
+            of_signals = _squares(signals[layer])
         for row, action in np.ndindex(len(ids), n_actions):
             squares[row * n_actions + action] += (of_inputs[row] + 1) * of_signals[row * n_actions + action]
     for i in range(len(errors) if projection.unit_length else 0):
@@ -183,14 +201,33 @@ def _solve(matrix: Matrix, right: Matrix) -> Matrix:
     return right
 
 
-@kernel
-def project(projection: Projection, ids: Indices, actions: Indices) -> None:
+@part
+def _narrowed(whole: Matrix, actions: Indices, k: int) -> tuple[Matrix, Matrix]:
+    """The last block's columns for these actions, and the signals for that narrower block."""
+    block, signals = np.empty((len(whole), len(actions) * k), F), np.zeros((len(actions), len(actions)), F)
+    for i in range(len(actions)):
+        place = len(actions) - 1
+        while actions[place] != actions[i]:  # an action's last place stands for it
+            place -= 1
+        signals[i, place] = 1
+        copy_columns(whole, actions[i] * k, block, i * k, k)
+    return block, signals
+
+
+@part
+def _project(projection: Projection, ids: Indices, actions: Indices) -> None:
     """gap -= X' (X X' + ridge I)^-1 X gap, where X holds these pairs' features."""
     tape, n, k, linears = _tape(projection.chain, ids), len(ids), projection.k, projection.linears
-    signals = _signals(projection, ids, tape, actions)
+    signals, blocks = (
+        _signals(projection, ids, tape, actions),
+        [_block(projection, i) for i in range(len(linears))],
+    )
+    whole = blocks[-1]
+    blocks[-1], of_last = _narrowed(whole, actions, k)
+    signals.append(of_last)
     errors, gram = np.zeros((n, k), F), np.zeros((n, n), F)
     for layer, s in enumerate(signals):
-        _add_errors(s, _product(projection, ids, tape, layer), errors)
+        _add_errors(s, _product(projection, ids, tape, layer, blocks[layer]), errors)
         x, of_inputs, of_signals = tape[linears[layer, PLACE]], np.empty_like(gram), np.empty_like(gram)
         times_transposed(s, s, of_signals)
         if projection.reads_rows and not layer:
@@ -205,7 +242,7 @@ def project(projection: Projection, ids: Indices, actions: Indices) -> None:
         gram[i, i] += F(projection.ridge) * square
     shares = _solve(gram, errors)
     for layer, s in enumerate(signals):
-        block = _block(projection, layer)
+        block = blocks[layer]
         outer = np.empty((n, block.shape[1]), F)
         for i, j in np.ndindex(s.shape):
             for e in range(k):
@@ -216,3 +253,12 @@ def project(projection: Projection, ids: Indices, actions: Indices) -> None:
             add_outer_products(rows_of(projection.table, ids), outer, block[:-1], True, unused)
         else:
             add_transposed_times(tape[linears[layer, PLACE]], outer, block[:-1])
+    for i in range(n):
+        copy_columns(blocks[-1], i * k, whole, actions[i] * k, k)
+
+
+@kernel
+def project(projection: Projection, ids: Indices, actions: Indices) -> None:
+    """Learn from these pairs, ``MAX_PAIRS`` at a time."""
+    for start in range(0, len(ids), MAX_PAIRS):
+        _project(projection, ids[start : start + MAX_PAIRS], actions[start : start + MAX_PAIRS])

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils._pytree import tree_map
 
 from sb3_ext.compiled.rmsprop import FLUSH_BELOW
+from sb3_ext.networks.heads.dimensions import Head
 from sb3_ext.networks.layers.linear import FanOutLinear
 from sb3_ext.networks.q import EnsembleQNetwork, Networks
 from sb3_ext.observations.batches import ObservationBatch, Reader
@@ -84,13 +85,19 @@ class Learner:
         carries = network.recur(observations.inputs, to_device(memory, observations.device))[1]
         return carries.contiguous().cpu().numpy()
 
+    def heads(self) -> tuple[Head, Head]:
+        """The twins of the online and the average network's, if they have one."""
+        online, average = (network.head.twin() for network in (self.online, self.average or self.online))
+        return online, average
+
     @th.enable_grad()
     def update(self, batch: Batch, backup: Backup, max_norm: float) -> float:
         """One optimiser step on the sum over members of each one's mean loss. Returns the mean loss."""
         online, old = self._passes(self.reader.of_ids(batch.ids[: batch.n_ids]), batch, backup)
         longest = np.diff(np.flatnonzero(~batch.follows), prepend=-1).max()
         tensors = {name: to_device(getattr(batch, name), online.device) for name in Steps._fields[1:]}
-        loss = mean_loss(online, old, Steps(batch.heads.tolist(), **tensors), backup, longest)
+        heads: Any = self.online.head and (self.online.head, (self.target or self.online).head)
+        loss = mean_loss(online, old, Steps(batch.heads.tolist(), **tensors), backup, longest, heads)
         self.optimizer.zero_grad()
         (loss * self.online.n_estimates).backward()
         self._descend(max_norm)

@@ -11,6 +11,7 @@ import numpy as np
 import torch as th
 
 from sb3_ext.networks.compile import compile_network
+from sb3_ext.networks.heads.dimensions import Head
 from sb3_ext.networks.layers.twin import Site
 from sb3_ext.observations.batches import ObservationBatch
 from sb3_ext.observations.cells import Cells
@@ -61,6 +62,9 @@ class CompiledLearner(Learner):
         while not (outputs := core_outputs(self.chains, observations.ids, memory)).shape[1]:
             self.chains.online.load(observations)
         return outputs[:, -len(self._gains) :] / self._gains
+
+    def heads(self) -> tuple[Head, Head]:
+        return self.chains.online.head, self.chains.average.head
 
     def update(self, batch: Batch, backup: Backup, max_norm: float) -> float:
         while (loss := loss_and_gradient(self.chains, batch, backup)) < 0:

@@ -4,6 +4,15 @@ import numpy as np
 
 from sb3_ext.compiled.jit import Cube, F, FlagTable, Matrix, Single, inlined, part
 from sb3_ext.replay.batch import Backup, Batch
+from sb3_ext.values.learners.readings import (
+    IS_NEXT_GREEDY,
+    N_READINGS,
+    NEXT_BEST,
+    OWN,
+    OWN_BEST,
+    PAST,
+    PAST_BEST,
+)
 
 MAX_EXPONENT, TIE = F(50), F(1e-6)
 
@@ -50,7 +59,7 @@ def _best(
 
 
 @part
-def _optimistic_errors(online: Cube, old: Cube, batch: Batch, backup: Backup) -> Matrix:
+def optimistic_errors(online: Cube, old: Cube, batch: Batch, backup: Backup) -> Matrix:
     """``targets.optimistic_errors``."""
     _, n_members, n_outputs = online.shape
     errors, later = np.empty((len(batch.rows), n_members), F), np.zeros(n_members, F)
@@ -74,32 +83,52 @@ def _optimistic_errors(online: Cube, old: Cube, batch: Batch, backup: Backup) ->
 
 
 @part
-def _unbiased_errors(online: Cube, old: Cube, batch: Batch, backup: Backup) -> Matrix:
-    """``targets.unbiased_errors``. It expands both arrays of values."""
-    advantage_coef, n_members = F(backup.advantage_coef), online.shape[1]
+def read(online: Cube, old: Cube, batch: Batch, double_q: bool) -> Cube:
+    """``targets.read``, for a network without a head."""
+    readings, choosing = (
+        np.zeros((N_READINGS, len(batch.rows), online.shape[1]), F),
+        online if double_q else old,
+    )
+    for i in range(len(batch.rows)):
+        row, after = batch.rows[i], batch.next_rows[i]
+        for k in range(online.shape[1]):
+            readings[OWN, i, k], readings[PAST, i, k] = (
+                _taken(online, row, k, batch, i),
+                _taken(old, row, k, batch, i),
+            )
+            readings[OWN_BEST, i, k] = _best(online, online, row, k, batch, batch.legal, i)
+            readings[PAST_BEST, i, k] = _best(old, old, row, k, batch, batch.legal, i)
+            readings[NEXT_BEST, i, k] = value = _best(old, choosing, after, k, batch, batch.next_legal, i)
+            if batch.follows[i]:
+                readings[IS_NEXT_GREEDY, i, k] = _taken(old, after, k, batch, i + 1) >= value - TIE * abs(
+                    value
+                )
+    return readings
+
+
+@part
+def unbiased_errors(readings: Cube, batch: Batch, backup: Backup) -> Matrix:
+    """``targets.unbiased_errors``. It expands the readings."""
+    advantage_coef, n_members = F(backup.advantage_coef), readings.shape[2]
     low, high = F(backup.linear_low), F(backup.linear_high)
     if low > -np.inf or high < np.inf:
-        _expand(online, low, high)
-        _expand(old, low, high)
-    errors, choosing = np.empty((len(batch.rows), n_members), F), online if backup.double_q else old
+        _expand(readings[:IS_NEXT_GREEDY], low, high)
+    errors = np.empty((len(batch.rows), n_members), F)
     targets, surprises = np.zeros(n_members, F), np.zeros(n_members, F)  # of the step after this one
     for i in range(len(errors) - 1, -1, -1):
-        row, after = batch.rows[i], batch.next_rows[i]
         for k in range(n_members):
-            value = _best(old, choosing, after, k, batch, batch.next_legal, i)
+            value, past, own = readings[NEXT_BEST, i, k], readings[PAST, i, k], readings[OWN, i, k]
             later = min(max(value, F(backup.low)), F(backup.high))
             if batch.follows[i] and batch.masks[i + 1, k] > 0:
-                if _taken(old, after, k, batch, i + 1) >= value - TIE * abs(value):
+                if readings[IS_NEXT_GREEDY, i, k]:
                     later += F(backup.trace) * surprises[k]
                 else:
                     later += F(backup.cut_trace) * surprises[k]
                     later += F(backup.imitation * (k == backup.hurried)) * max(targets[k] - value, F(0))
             wanted = batch.rewards[i, k] + batch.discounts[i] * later
             targets[k] = wanted = wanted - batch.costs[i] * F(k == backup.hurried) * max(wanted, F(0))
-            past, own = _taken(old, row, k, batch, i), _taken(online, row, k, batch, i)
-            past_gap = _best(old, old, row, k, batch, batch.legal, i) - past
+            past_gap, gap = readings[PAST_BEST, i, k] - past, readings[OWN_BEST, i, k] - own
             surprises[k] = (wanted - advantage_coef * past_gap - past) / _steepness(past, low, high)
-            gap = _best(online, online, row, k, batch, batch.legal, i) - own
             errors[i, k] = (own + advantage_coef * gap - wanted) / _steepness(own, low, high)
             if k == backup.hurried:
                 errors[i, k] = min(max(errors[i, k], F(-1)), F(1))
@@ -107,18 +136,23 @@ def _unbiased_errors(online: Cube, old: Cube, batch: Batch, backup: Backup) -> M
 
 
 @part
-def loss_and_slopes(online: Cube, old: Cube, batch: Batch, backup: Backup, slopes: Cube) -> float:
-    """``targets.mean_loss``. ``slopes`` gains the derivative of its sum over the members, by the outputs."""
-    if backup.unbiased:
-        errors = _unbiased_errors(online, old, batch, backup)
-    else:
-        errors = _optimistic_errors(online, old, batch, backup)
-    total, share = 0.0, F(1 / batch.actions.size)
+def loss_and_slopes(errors: Matrix, batch: Batch, huber: bool) -> float:
+    """The errors' mean loss. Each becomes the slope, by its Q(s, a), of the loss's sum over the members."""
+    total = 0.0
     for i in range(len(errors)):
         for k in range(errors.shape[1]):
             error = errors[i, k] * batch.masks[i, k]
-            slope = min(max(error, F(-1)), F(1)) if backup.huber else F(2) * error
-            total += (error - slope / F(2)) * slope if backup.huber else error * error
-            for head in range(batch.actions.shape[1]):
-                slopes[batch.rows[i], k, batch.actions[i, head]] += slope * share
+            slope = min(max(error, F(-1)), F(1)) if huber else F(2) * error
+            total += (error - slope / F(2)) * slope if huber else error * error
+            errors[i, k] = slope / F(len(errors))
     return total / errors.size
+
+
+@part
+def spread(batch: Batch, by_taken: Matrix, slopes: Cube) -> None:
+    """From the slopes by each Q(s, a) to those by the outputs, for a network without a head."""
+    n_heads = batch.actions.shape[1]
+    for i in range(len(by_taken)):
+        for k in range(by_taken.shape[1]):
+            for head in range(n_heads):
+                slopes[batch.rows[i], k, batch.actions[i, head]] += by_taken[i, k] / F(n_heads)

@@ -7,7 +7,8 @@ from sb3_ext.compiled.lanes import LANES, load, store
 from sb3_ext.compiled.structs import Struct
 from sb3_ext.networks.chain import Chain, backward, forward, is_loaded, run
 from sb3_ext.replay.batch import Backup, Batch
-from sb3_ext.values.learners.errors import loss_and_slopes
+from sb3_ext.values.learners.errors import loss_and_slopes, optimistic_errors, read, spread, unbiased_errors
+from sb3_ext.values.learners.readings import read_through, spread_through
 
 
 class Chains(Struct):
@@ -96,6 +97,18 @@ def loss_and_gradient(chains: Chains, batch: Batch, backup: Backup) -> float:
         if chains.has_target:
             _add_prior(old, fixed, F(chains.prior_scale))
     slopes = np.zeros((batch.n_acted, online.shape[1], online.shape[2]), F)
-    loss = loss_and_slopes(online, old, batch, backup, slopes)
+    if chains.online.has_head:
+        head = chains.online.head
+        readings, tops = read_through(head, chains.target.head, online, old, batch, backup.double_q)
+        errors = unbiased_errors(readings, batch, backup)
+        loss = loss_and_slopes(errors, batch, backup.huber)
+        spread_through(head, online, batch, tops, errors, slopes)
+    else:
+        if backup.unbiased:
+            errors = unbiased_errors(read(online, old, batch, backup.double_q), batch, backup)
+        else:
+            errors = optimistic_errors(online, old, batch, backup)
+        loss = loss_and_slopes(errors, batch, backup.huber)
+        spread(batch, errors, slopes)
     backward(chains.online, ids, tape, slopes)
     return loss

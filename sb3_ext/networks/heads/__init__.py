@@ -1,0 +1,1 @@
+"""The head that gives Q_task fine actions, and dimensions that depend on each other."""
