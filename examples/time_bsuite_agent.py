@@ -38,7 +38,7 @@ def bsuite_updating(data: list[Transition], n_actions: int) -> Work:
     transitions = itertools.cycle(data)
 
     def work() -> int:
-        observation, action, reward, reached, terminated = next(transitions)
+        observation, action, reward, reached, terminated, _ = next(transitions)
         outcome = dm_env.termination if terminated else dm_env.transition
         agent.update(dm_env.restart(observation), action, outcome(reward, reached))
         return 1

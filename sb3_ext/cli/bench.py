@@ -2,6 +2,8 @@
 
 import argparse
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from gym_hardexplore.checks import check_choice, check_number, check_positive
@@ -10,7 +12,7 @@ from sb3_ext.cli.printing import print_table, progress_bar
 if TYPE_CHECKING:
     from sb3_ext.experiments.speed.timing import Comparison
 
-GROUPS = ("envs", "agents", "ensemble")
+GROUPS = ("envs", "agents", "ensemble", "models", "cores")
 MAX_SECONDS = 3_600
 
 
@@ -19,12 +21,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--seconds", type=float, default=4.0, metavar="S", help="time for each side of a row (default 4)"
     )
+    parser.add_argument(
+        "--only", nargs="+", default=["*"], metavar="ROW", help="time only these rows; * matches anything"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
-    from sb3_ext.experiments.speed import bench_agents, bench_ensemble, bench_envs
+    def is_chosen(name: str) -> bool:
+        return any(fnmatchcase(name.lower(), pattern.lower()) for pattern in args.only)
 
-    modules = {"envs": bench_envs, "agents": bench_agents, "ensemble": bench_ensemble}
     groups = list(dict.fromkeys(check_choice("group", group, GROUPS) for group in args.groups or GROUPS))
     seconds = check_number("--seconds", check_positive("--seconds", args.seconds), 0, MAX_SECONDS)
     rows = []
@@ -32,15 +37,19 @@ def run(args: argparse.Namespace) -> None:
         task = bar.add_task("", total=len(groups))
         for group in groups:
             bar.update(task, description=f"timing {group}")
-            rows += modules[group].measure(seconds)
+            rows += import_module(f"sb3_ext.experiments.speed.bench_{group}").measure(seconds, is_chosen)
             bar.advance(task)
+    if not rows:
+        raise ValueError(
+            "--only matches no row: give a whole name, as in 'dqn, chain', or a pattern, as in '*chain'"
+        )
     print_comparisons(rows, seconds)
 
 
 def print_comparisons(rows: Iterable["Comparison"], seconds: float) -> None:
     """Print each rate, the peer's and their ratio."""
     print_table([("Task", "Per second", "Ours", "Peer's", "Ratio", "Peer"), *map(_cells, rows)])
-    print(f"\nOne thread, {seconds:g} s of processor time for each side of each row.")
+    print(f"\n{seconds:g} s for each side of a row: processor time on one thread, unless it says otherwise.")
 
 
 def _cells(row: "Comparison") -> tuple[str, ...]:

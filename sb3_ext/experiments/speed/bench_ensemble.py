@@ -11,7 +11,7 @@ from torch import nn
 
 from sb3_ext.agents.registry import make_quietly
 from sb3_ext.experiments.speed.bench_agents import Transition, sample_transitions, warm_up
-from sb3_ext.experiments.speed.timing import Comparison, Work, compare
+from sb3_ext.experiments.speed.timing import Choice, Comparison, Work, compare, everything
 
 # The published update, which the peer also computes.
 SETTINGS: dict[str, Any] = {
@@ -35,15 +35,14 @@ TASKS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def measure(seconds: float) -> list[Comparison]:
+def measure(seconds: float, is_chosen: Choice = everything) -> list[Comparison]:
     """Run each side of each comparison for about ``seconds``."""
     comparisons = []
     for task in TASKS:
-        model, data = build_ensemble(task)
-        ours, theirs = updating(model), MemberLoop(model, data).work
-        comparisons.append(
-            compare(f"bsp, {task}", "torch loop over members", "updates", ours, theirs, seconds)
-        )
+        if is_chosen(name := f"bsp's update, {task}"):
+            model, data = build_ensemble(task)
+            ours, theirs = updating(model), MemberLoop(model, data).work
+            comparisons.append(compare(name, "torch loop over members", "updates", ours, theirs, seconds))
     return comparisons
 
 
@@ -80,7 +79,7 @@ class MemberLoop:
 
     def __init__(self, model: Any, data: list[Transition]) -> None:
         self._model, self._updates = model, 0
-        observations, actions, rewards, reached, ended = (
+        observations, actions, rewards, reached, ended, _ = (
             th.from_numpy(np.array(column)) for column in zip(*data, strict=True)
         )
         masks = (th.rand(len(data), model.n_members) < model.mask_prob).float()

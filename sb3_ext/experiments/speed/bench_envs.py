@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from sb3_ext.experiments.speed.timing import Comparison, Work, compare
+from sb3_ext.experiments.speed.timing import Choice, Comparison, Work, compare, everything
 
 FOUR_ROOMS = "MiniGrid-FourRooms-v0"
 TILE_SIZE = 38  # Its 19 tiles then make a frame 722 pixels square, beside our 720.
@@ -15,7 +15,7 @@ STEPS = 500
 FRAMES = 10
 
 
-def measure(seconds: float) -> list[Comparison]:
+def measure(seconds: float, is_chosen: Choice = everything) -> list[Comparison]:
     """Run each side of each comparison for about ``seconds``. One whose peer is missing is skipped."""
 
     def maze(render: bool) -> tuple[Work, Work]:
@@ -39,6 +39,8 @@ def measure(seconds: float) -> list[Comparison]:
     ]
     comparisons = []
     for task, peer, unit, package, build in contests:
+        if not is_chosen(task):
+            continue
         if find_spec(package) is None:
             comparisons.append(Comparison(task, peer, unit, skipped=f"needs pip install {package}"))
         else:

@@ -10,6 +10,13 @@ ROUNDS = 5
 Work = Callable[[], int]
 """Does a short piece of work, and returns how many units (steps, frames) it did."""
 
+Choice = Callable[[str], bool]
+"""Whether the row of this name is to be timed."""
+
+
+def everything(name: str) -> bool:
+    return True
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -27,8 +34,16 @@ class Comparison:
         return self.rate / self.peer_rate
 
 
-def compare(task: str, peer: str, unit: str, ours: Work, theirs: Work, seconds: float) -> Comparison:
-    """Run each side for about ``seconds`` of processor time.
+def compare(
+    task: str,
+    peer: str,
+    unit: str,
+    ours: Work,
+    theirs: Work,
+    seconds: float,
+    clock: Callable[[], float] = time.process_time,
+) -> Comparison:
+    """Run each side for about ``seconds``, which are by default of processor time.
 
     The sides take turns, so that a change in the machine's load falls on both.
     """
@@ -39,7 +54,7 @@ def compare(task: str, peer: str, unit: str, ours: Work, theirs: Work, seconds: 
     for turn in range(1, ROUNDS + 1):
         for side, work in enumerate(sides):
             while spent[side] < seconds * turn / ROUNDS:
-                start = time.process_time()
+                start = clock()
                 units[side] += work()
-                spent[side] += time.process_time() - start
+                spent[side] += clock() - start
     return Comparison(task, peer, unit, units[0] / spent[0], units[1] / spent[1])

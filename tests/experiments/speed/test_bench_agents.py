@@ -3,10 +3,9 @@ import copy
 import gymnasium as gym
 import pytest
 import torch as th
-from stable_baselines3 import DQN
 
 from sb3_ext.cli import main
-from sb3_ext.experiments.speed import bench_agents, bench_ensemble, bench_envs
+from sb3_ext.experiments.speed import bench_agents, bench_cores, bench_ensemble, bench_envs, bench_models
 from sb3_ext.experiments.speed.timing import Comparison
 
 
@@ -14,7 +13,7 @@ from sb3_ext.experiments.speed.timing import Comparison
 def small(monkeypatch):
     """Do a little of each side's work once, and report the units done in place of a rate."""
 
-    def once(task, peer, unit, ours, theirs, seconds):
+    def once(task, peer, unit, ours, theirs, seconds, clock=None):
         return Comparison(task, peer, unit, ours(), theirs())
 
     def quick(name, env, **overrides):
@@ -22,38 +21,58 @@ def small(monkeypatch):
 
     make_quietly = bench_agents.make_quietly
     monkeypatch.setattr(bench_agents, "SEEDED_TRANSITIONS", 200)
-    monkeypatch.setattr(bench_agents, "STEPS", 8)
+    monkeypatch.setattr(bench_agents, "STEPS", 16)
     monkeypatch.setitem(bench_ensemble.SETTINGS, "n_members", 2)
-    for module in (bench_agents, bench_ensemble):
+    for module in (bench_agents, bench_ensemble, bench_models, bench_cores):
         monkeypatch.setattr(module, "compare", once)
+    for module in (bench_agents, bench_ensemble):
         monkeypatch.setattr(module, "make_quietly", quick)
 
 
-@pytest.mark.parametrize("contest", bench_agents.CONTESTS, ids=lambda contest: contest.place)
+@pytest.mark.parametrize("contest", bench_agents.CONTESTS, ids=lambda contest: contest.name)
 def test_both_agents_act_greedily_and_update_equally_often(small, contest):
     data = bench_agents.sample_transitions(contest.make_env())
     ours = bench_agents.build_ours(contest, data)
-    theirs, updates = bench_agents.build_peer(DQN, ours, contest, data), []
+    theirs, updates = bench_agents.build_peer(bench_agents.stock_class(ours), ours, contest, data), []
     for model in (ours, theirs):
         before = model._n_updates
-        assert before > 0 and bench_agents._training(model)() == 8
+        assert before > 0 and bench_agents.training(model)() == 16
+        assert model.replay_buffer.size() * model.n_envs > 200
         updates.append(model._n_updates - before)
     assert updates[0] == updates[1] > 0 and ours.policy.optimizer.state  # Q_task learns too
-    for name in ("batch_size", "target_update_interval", "exploration_rate"):
+    for name in ("batch_size", "target_update_interval", "n_envs"):
         assert getattr(ours, name) == getattr(theirs, name)
-    own, stock = (
-        [p.numel() for name, p in model.q_net.named_parameters() if "hurried" not in name]
-        for model in (ours, theirs)
-    )
-    assert (own == stock) == (contest.settings.get("policy") == "MlpPolicy" and contest.agent != "bsp")
+    assert (theirs.get_vec_normalize_env() is not None) == contest.is_normalised
+    if hasattr(theirs, "q_net"):
+        assert ours.exploration_rate == theirs.exploration_rate
+        own, stock = (
+            [p.numel() for name, p in model.q_net.named_parameters() if "hurried" not in name]
+            for model in (ours, theirs)
+        )
+        has_more = ours.loop.memories or ours.policy.ensemble_kwargs
+        assert (own == stock) == (type(ours.policy).__name__ != "CnnPolicy" and not has_more)
 
 
 def test_a_peer_that_is_not_installed_is_named(small, monkeypatch):
     monkeypatch.setattr(bench_agents, "find_spec", lambda name: None)
-    monkeypatch.setattr(bench_agents, "CONTESTS", bench_agents.CONTESTS[:1])
-    monkeypatch.setattr(bench_agents, "WITH_MEMORY", bench_agents.CONTESTS[:1])
-    rows = [(row.peer, row.skipped) for row in bench_agents.measure(1)]
-    assert rows == [("SB3 DQN", ""), ("SBX DQN", "sbx-rl is not installed"), ("itself without", "")]
+    rows = [(row.peer, row.skipped) for row in bench_agents.measure(1, "dqn, chain".__eq__)]
+    assert rows == [("SB3 DQN", ""), ("SBX DQN", "sbx-rl is not installed")]
+
+
+def test_both_models_predict_save_and_load_alike(small):
+    rows = bench_models.measure(1, lambda name: name.endswith("MountainCar"))
+    assert [row.unit for row in rows] == ["calls", "calls", "calls", "files", "files"]
+    assert all(row.rate == row.peer_rate > 0 for row in rows)
+
+
+def test_both_programs_take_a_step(small):
+    (row,) = bench_models.measure(1, lambda name: "first step" in name)
+    assert row.rate == row.peer_rate == 1
+
+
+def test_the_row_of_two_cores_leaves_torch_s_threads_as_they_were(small):
+    (row,) = bench_cores.measure(1, lambda name: name.endswith("approx-rnd, MountainCar"))
+    assert row.rate == row.peer_rate == 16 and th.get_num_threads() == 1
 
 
 def test_the_seeded_transitions_cover_every_state():
@@ -83,15 +102,22 @@ def test_the_command_prints_the_chosen_groups(small, monkeypatch, capsys):
         Comparison("fast", "slow", "steps", 3000, 12.5),
         Comparison("lone", "x", "steps", skipped="absent"),
     ]
-    monkeypatch.setattr(bench_envs, "measure", lambda seconds: rows)
+    monkeypatch.setattr(bench_envs, "measure", lambda seconds, is_chosen: rows)
     assert main(["bench", "envs", "ensemble"]) == 0
     out = " ".join(capsys.readouterr().out.split())
     assert "fast steps 3,000 12.5 240.00x slow lone steps x: absent" in out
     assert out.count("torch loop over members") == 3 and "SB3" not in out
 
 
+def test_the_command_times_only_the_chosen_rows(small, capsys):
+    assert main(["bench", "--only", "*UPDATE, swing-up", "maze step"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[0] for line in lines if "step" in line or "update" in line] == ["maze", "bsp's"]
+
+
 @pytest.mark.parametrize(
-    ("line", "cause"), [("agent", "did you mean 'agents'"), ("--seconds 0", "--seconds")]
+    ("line", "cause"),
+    [("agent", "did you mean 'agents'"), ("--seconds 0", "--seconds"), ("--only chain", "matches no row")],
 )
 def test_a_mistake_is_named(line, cause, capsys):
     assert main(["bench", *line.split()]) == 2
