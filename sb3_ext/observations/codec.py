@@ -46,12 +46,16 @@ class ObservationCodec:
         parts = parts_of(space)
         self._names: list[Any] = list(parts)
         self._in_order = [(name, parts[name], is_picture(parts[name])) for name in sorted(parts)]
+        self._is_floats = isinstance(space, spaces.Box) and not is_picture(space)
         fields = [("", part.dtype, part.shape) for part in parts.values()]
         self._types = [part.dtype for part in parts.values()]
         self._sizes = [math.prod(part.shape or ()) for part in parts.values()]
         self._padding = bytes(-np.dtype(fields).itemsize % WORD.itemsize)
         self._record = np.dtype([*fields, ("", np.uint8, (len(self._padding),))])
+        flat = [("", dtype, (size,)) for dtype, size in zip(self._types, self._sizes, strict=True)]
+        self._flat_record = np.dtype([*flat, ("", np.uint8, (len(self._padding),))])
         self.dense_bytes = self._record.itemsize
+        self._is_short = self.dense_bytes < MIN_SPARSE_WORDS * WORD.itemsize
         shape = space.shape or ()
         is_stack = share_frames and len(shape) == 3 and shape[0] > 1
         self._frame_bytes = (self.dense_bytes - len(self._padding)) // shape[0] if is_stack else 0
@@ -62,7 +66,8 @@ class ObservationCodec:
 
         :param count: how many rows there must be. A batch of one may lack its first axis
         """
-        return list(map(self.shorten, self.dense_rows(observations, count)))
+        rows = self.dense_rows(observations, count)
+        return rows if self._is_short else list(map(self.shorten, rows))
 
     def dense_rows(self, observations: Any, count: int = -1) -> list[bytes]:
         """The same rows before ``shorten``."""
@@ -75,7 +80,12 @@ class ObservationCodec:
             np.asarray(observations[name], dtype).reshape(count, size)
             for name, dtype, size in zip(self._names, self._types, self._sizes, strict=True)
         ]
-        return [b"".join(part.tobytes() for part in row) + self._padding for row in zip(*parts, strict=True)]
+        if count == 1:
+            return [b"".join([*map(np.ndarray.tobytes, parts), self._padding])]
+        records = np.zeros(len(parts[0]), self._flat_record)
+        for i, part in enumerate(parts):
+            records[f"f{i}"] = part
+        return records.view(f"V{self.dense_bytes}").tolist()
 
     def decode(self, keys: Sequence[bytes]) -> Any:
         """The batch that ``keys`` stand for, in fresh arrays."""
@@ -91,6 +101,8 @@ class ObservationCodec:
 
     def as_inputs(self, batch: Any, scales_pictures: bool) -> np.ndarray:
         """A row of floats for each observation, with categories one-hot."""
+        if self._is_floats:  # the same, sooner
+            return np.ascontiguousarray(batch.reshape(len(batch), -1), np.float32)
         pieces = []
         for name, part, has_pixels in self._in_order:
             array = batch if name is None else batch[name]
@@ -109,7 +121,7 @@ class ObservationCodec:
         return is_array and batch.dtype == self._types[0] and batch.shape[1:] == self.space.shape
 
     def shorten(self, dense: bytes) -> bytes:
-        if self.dense_bytes < MIN_SPARSE_WORDS * WORD.itemsize:
+        if self._is_short:
             return dense
         words = np.frombuffer(dense, WORD)
         if 4 * np.count_nonzero(words) > len(words):

@@ -11,17 +11,18 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.her import GoalSelectionStrategy
 
 from gym_hardexplore.checks import check_choice, check_flag, check_integer
-from sb3_ext.compiled.jit import Indices, kernel
-from sb3_ext.observations.identity import id_of
+from sb3_ext.compiled.hashing import Random, below, mixed
+from sb3_ext.compiled.jit import Flags, IndexTable, Indices, deferred, part
 from sb3_ext.observations.vec_envs import has_attr
 from sb3_ext.replay.batch import Batch
 from sb3_ext.replay.buffer import TransitionBuffer
 from sb3_ext.replay.episodes import LONGEST_STINT
 from sb3_ext.replay.experience import Experience
-from sb3_ext.replay.ring import Ring
+from sb3_ext.replay.ring import Ring, has_terminated
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 STRATEGIES = ("future", "final", "episode")
+FUTURE, FINAL, EPISODE = range(3)
 UNEXPLAINED = (
     "an episode terminated short of its exact goal, and hindsight cannot tell a success from a failure, so "
     "it keeps that ending under every goal; give the env compute_terminated(achieved, desired, info)"
@@ -61,30 +62,62 @@ class GoalBuffer(TransitionBuffer):
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         super().add(obs, next_obs, action, reward, done, infos)
-        indices = self.ring.newest(self.n_envs)
-        ended = self.ring.terminations(
-            indices[_are_equal(next_obs[ACHIEVED], next_obs[DESIRED], self.n_envs)]
-        )
-        self.has_ended_on_goal |= bool(ended.any())
-        self.has_gone_on_from_goal |= not ended.all()
+        ring = self.ring
+        first = (ring.n_added - self.n_envs) % ring.size
+        for env in _are_equal(next_obs[ACHIEVED], next_obs[DESIRED], self.n_envs).nonzero()[0]:
+            if ring.terminations(first + env):
+                self.has_ended_on_goal = True
+            else:
+                self.has_gone_on_from_goal = True
         if self.copy_info_dict:
-            self.infos.update(zip(indices.tolist(), copy.deepcopy(infos), strict=True))
+            self.infos.update(enumerate(copy.deepcopy(infos), first))
 
 
 def _are_equal(achieved: Any, desired: Any, count: int) -> np.ndarray:
-    return (np.reshape(achieved, (count, -1)) == np.reshape(desired, (count, -1))).all(1)
+    return (np.asarray(achieved).reshape(count, -1) == np.asarray(desired).reshape(count, -1)).all(1)
 
 
-@kernel
-def steps_within_episode(ring: Ring, indices: Indices, forwards: bool) -> Indices:
-    """How many stored steps of its episode follow each transition, or come before it."""
-    counts, stride = np.zeros(len(indices), np.int64), ring.n_envs if forwards else -ring.n_envs
-    for i, index in enumerate(indices):
-        link = index if forwards else (index + stride) % ring.size
-        while ring.continues[link] and counts[i] < LONGEST_STINT:
-            counts[i] += 1
-            link = (link + stride) % ring.size
-    return counts
+@part
+def _steps_within_episode(ring: Ring, index: int, forwards: bool) -> int:
+    """How many stored steps of its episode follow this transition, or come before it."""
+    count, stride = 0, ring.n_envs if forwards else ring.size - ring.n_envs
+    link = index if forwards else (index + stride) % ring.size
+    while ring.continues[link] and count < LONGEST_STINT:
+        count += 1
+        link += stride - ring.size * (link + stride >= ring.size)
+    return count
+
+
+@deferred
+def draw_goals(
+    ring: Ring, random: Random, batch: Batch, n_sampled_goal: int, strategy: int
+) -> tuple[Indices, IndexTable, IndexTable, Flags]:
+    """Give some of the batch's sequences new goals, and break those into steps.
+
+    Returns those steps' places; the ids of s, s' and the observation that reached the goal; the ids that
+    s and s' now have in ``rows`` and ``next_rows``; and whether each step really terminated.
+    """
+    places, count, is_real = np.empty(len(batch.indices), np.int64), 0, False
+    for i in range(len(places)):
+        if not (i and batch.follows[i - 1]):
+            is_real = below(random, 1 + n_sampled_goal) == 0
+        places[count] = i
+        count += not is_real
+    real, made_up = np.empty((3, count), np.int64), np.empty((2, count), np.int64)
+    ended = np.empty(count, np.bool_)
+    for j, i in enumerate(places[:count]):
+        index = batch.indices[i]
+        last = _steps_within_episode(ring, index, True)
+        first = last if strategy == FINAL else 0
+        if strategy == EPISODE:
+            first = -_steps_within_episode(ring, index, False)
+        goal = (index + (first + below(random, last - first + 1)) * ring.n_envs) % ring.size
+        real[0, j], real[1, j] = ring.observations[index], ring.next_observations[index]
+        real[2, j], ended[j] = ring.next_observations[goal], has_terminated(ring, index)
+        batch.rows[i] = made_up[0, j] = mixed(real[0, j], real[2, j])
+        batch.next_rows[i] = made_up[1, j] = mixed(real[1, j], real[2, j])
+        batch.follows[i] = False
+    return places[:count], real, made_up, ended
 
 
 class Relabelled(NamedTuple):
@@ -114,35 +147,20 @@ class Hindsight:
     def relabel(self, batch: Batch) -> Relabelled:
         """Replace the ids in ``rows`` and ``next_rows`` of some sequences, and break those into steps."""
         buffer: Any = self.experience.buffer
-        ring, generator = buffer.ring, self.experience.random.generator
-        sequences = np.cumsum(~batch.follows) - ~batch.follows
-        is_real = generator.integers(1 + buffer.n_sampled_goal, size=len(sequences)) == 0
-        places = np.flatnonzero(~is_real[sequences])
+        strategy = STRATEGIES.index(buffer.goal_selection_strategy)
+        places, real, made_up, has_ended = draw_goals()(
+            buffer.ring, self.experience.random, batch, buffer.n_sampled_goal, strategy
+        )
         if not len(places):
             return Relabelled(places, np.zeros(0), np.zeros(0, bool))
-        indices = batch.indices[places]
-        before, after = (buffer.decode(ids[indices]) for ids in (ring.observations, ring.next_observations))
-        real_goals = after[DESIRED]
-        before[DESIRED] = after[DESIRED] = buffer.decode(ring.next_observations[self._goals(indices)])[
-            ACHIEVED
-        ]
-        rewards = self._rewards(indices, after[ACHIEVED], after[DESIRED])
-        ended = self._terminations(indices, after[ACHIEVED], after[DESIRED], real_goals)
-        keys = [buffer.codec.encode(observations, len(places)) for observations in (before, after)]
-        ids = [list(map(id_of, own)) for own in keys]
-        self.experience.reader.passing = dict(zip([*ids[0], *ids[1]], [*keys[0], *keys[1]], strict=True))
-        batch.rows[places], batch.next_rows[places] = ids
-        batch.follows[places] = False
+        indices, parts = batch.indices[places], buffer.decode(real)
+        (_, achieved, desired), real_goals = parts[ACHIEVED], parts[DESIRED][1].copy()
+        parts[DESIRED][:2] = desired
+        keys = buffer.codec.encode({name: part[:2] for name, part in parts.items()}, made_up.size)
+        self.experience.reader.passing = dict(zip(made_up.ravel().tolist(), keys, strict=True))
+        rewards = self._rewards(indices, achieved, desired)
+        ended = self._terminations(indices, has_ended, achieved, desired, real_goals)
         return Relabelled(places, rewards, ended)
-
-    def _goals(self, indices: np.ndarray) -> np.ndarray:
-        """For each transition, the one of its episode whose outcome becomes its goal."""
-        buffer: Any = self.experience.buffer
-        ring, strategy = buffer.ring, buffer.goal_selection_strategy
-        last = steps_within_episode(ring, indices, True)
-        first = -steps_within_episode(ring, indices, False) if strategy == "episode" else 0
-        offsets = self.experience.random.generator.integers(last if strategy == "final" else first, last + 1)
-        return (indices + offsets * ring.n_envs) % ring.size
 
     def _rewards(self, indices: np.ndarray, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
         if self.env is None:
@@ -157,14 +175,19 @@ class Hindsight:
         return rewards.ravel()
 
     def _terminations(
-        self, indices: np.ndarray, achieved: np.ndarray, desired: np.ndarray, real_goals: np.ndarray
+        self,
+        indices: np.ndarray,
+        has_ended: np.ndarray,
+        achieved: np.ndarray,
+        desired: np.ndarray,
+        real_goals: np.ndarray,
     ) -> np.ndarray:
         """A step ends if its new goal ends it. A real ending that its real goal does not explain stays."""
         if self._examined is not self.env:
             self._examined, self._takes_batches = self.env, True
             self._has_terminated = has_attr(self.env, "compute_terminated")
         ends = self._are_terminal if self._has_terminated else self._land_on_goals
-        has_failed = self.experience.ring.terminations(indices)
+        has_failed = has_ended.copy()
         if has_failed.any():
             has_failed[has_failed] = ~ends(indices[has_failed], achieved[has_failed], real_goals[has_failed])
             if not (self._has_terminated or self._are_exact(real_goals)[has_failed].all()):
@@ -174,13 +197,16 @@ class Hindsight:
     def _land_on_goals(self, indices: np.ndarray, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
         """In place of ``compute_terminated``: landing on a goal terminates, until a real step goes on."""
         buffer: Any = self.experience.buffer
-        has_landed = _are_equal(achieved, desired, len(indices)) & self._are_exact(desired)
-        return has_landed & (not buffer.has_gone_on_from_goal)
+        if buffer.has_gone_on_from_goal:
+            return np.zeros(len(indices), bool)
+        return _are_equal(achieved, desired, len(indices)) & self._are_exact(desired)
 
     def _are_exact(self, goals: np.ndarray) -> np.ndarray:
         """Whether each is reached only by landing on it. A continuous one may be reached by coming near."""
         buffer: Any = self.experience.buffer
-        return _are_equal(goals % 1, np.zeros(goals.shape), len(goals)) | buffer.has_ended_on_goal
+        if buffer.has_ended_on_goal or goals.dtype.kind != "f":
+            return np.ones(len(goals), bool)
+        return _are_equal(goals, goals.round(), len(goals))
 
     def _are_terminal(self, indices: np.ndarray, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
         """Stable-Baselines3 never calls ``compute_terminated``, so many take only one step at a time."""
@@ -200,8 +226,9 @@ class Hindsight:
         """As Stable-Baselines3 gives them: a ``Discrete`` goal has an axis, and only kept infos an array."""
         buffer: Any = self.experience.buffer
         goals = (part.reshape(len(indices), *part.shape[1:] or (1,)) for part in (achieved, desired))
-        infos = [copy.copy(buffer.infos.get(index, {})) for index in indices.tolist()]
-        return *goals, np.array(infos) if buffer.copy_info_dict else infos
+        if not buffer.copy_info_dict:
+            return *goals, [{} for _ in range(len(indices))]
+        return *goals, np.array([copy.copy(buffer.infos.get(index, {})) for index in indices.tolist()])
 
     def _call(self, method: str, *arguments: Any) -> Any:
         buffer: Any = self.experience.buffer
