@@ -38,18 +38,33 @@ def borrowed(typing: Any, array: Any) -> Any:
     return array(array), generate
 
 
+def _invoke(context: Any, builder: Any, returned: Any, values: Any, kinds: Any, arguments: Any) -> Any:
+    """The status and result of the part at ``values[0]``, given the ``Struct`` at ``values[1]`` first."""
+    kinds, convention = [types.CPointer(types.intp), *kinds], context.call_conv
+    function = builder.inttoptr(values[0], convention.get_function_type(returned, kinds).as_pointer())
+    struct = builder.inttoptr(values[1], cgutils.intp_t.as_pointer())
+    return convention.call_function(builder, function, returned, kinds, [struct, *arguments])
+
+
 @intrinsic
 def call(typing: Any, address: Any, struct: Any, arguments: Any) -> Any:
     """The matrix that the part at ``address`` returns, given the ``Struct`` at ``struct`` and a tuple."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kinds, convention = [types.CPointer(types.intp), *arguments], context.call_conv
-        function = builder.inttoptr(values[0], convention.get_function_type(_MATRIX, kinds).as_pointer())
-        given = [builder.inttoptr(values[1], cgutils.intp_t.as_pointer())]
-        given += cgutils.unpack_tuple(builder, values[2])
-        status, result = convention.call_function(builder, function, _MATRIX, kinds, given)
+        given = cgutils.unpack_tuple(builder, values[2])
+        status, result = _invoke(context, builder, _MATRIX, values, arguments, given)
         with cgutils.if_unlikely(builder, status.is_error):
-            convention.return_status_propagate(builder, status)
+            context.call_conv.return_status_propagate(builder, status)
         return result
 
     return _MATRIX(address, struct, arguments), generate
+
+
+@intrinsic
+def fails(typing: Any, address: Any, struct: Any) -> Any:
+    """Run a part that takes only a ``Struct`` and returns nothing. Returns whether it raised an error."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _invoke(context, builder, types.none, values, [], [])[0].is_error
+
+    return types.boolean(address, struct), generate

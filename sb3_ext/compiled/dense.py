@@ -4,6 +4,7 @@ import numpy as np
 
 from sb3_ext.compiled.jit import F, Indices, Matrix, Vector, in_place, part
 from sb3_ext.compiled.lanes import LANES, load, store, sum_of, zeros
+from sb3_ext.compiled.scratch import empty_matrix, zero_matrix
 from sb3_ext.compiled.tiles import IS_WIDE, tiled_product, transpose
 
 FEW_ROWS = 2
@@ -56,7 +57,7 @@ def copy_columns(source: Matrix, start: int, target: Matrix, place: int, width: 
 
 @part
 def transposed(matrix: Matrix) -> Matrix:
-    turned = np.empty((matrix.shape[1], len(matrix)), F)
+    turned = empty_matrix(matrix.shape[1], len(matrix))
     transpose(matrix, turned)
     return turned
 
@@ -92,13 +93,13 @@ def _add_few_rows(left: Matrix, right: Matrix, live: Indices, product: Matrix) -
 @part
 def _streamed_product(left: Matrix, right: Matrix) -> Matrix:
     """left right, without fetching the rows of ``right`` that only zeros would multiply."""
-    product, live = np.zeros((len(left), right.shape[1]), F), _live_columns(left)
+    product, live = zero_matrix(len(left), right.shape[1]), _live_columns(left)
     if len(left) <= FEW_ROWS:
         _add_few_rows(left, right, live, product)
         return product
     for start in range(0, len(live), PACKED_ROWS):
         chosen = live[start : start + PACKED_ROWS]
-        factors, terms = np.empty((len(left), len(chosen)), F), np.empty((len(chosen), right.shape[1]), F)
+        factors, terms = empty_matrix(len(left), len(chosen)), empty_matrix(len(chosen), right.shape[1])
         for place, inner in enumerate(chosen):
             for i in range(len(left)):
                 factors[i, place] = left[i, inner]
@@ -125,7 +126,7 @@ def times(left: Matrix, right: Matrix) -> Matrix:
         return np.dot(left, right)
     if right.size >= (MIN_PACKED if len(left) > FEW_ROWS else MIN_STREAMED):
         return _streamed_product(left, right)
-    product = np.empty((len(left), right.shape[1]), F)
+    product = empty_matrix(len(left), right.shape[1])
     tiled_product(left, right, product, False, False)
     return product
 

@@ -71,6 +71,11 @@ def inlined(function: Function) -> Function:
     return cast(Function, _declared(function, no_cpython_wrapper=True, forceinline=True))
 
 
+def without_gil(function: Function) -> Function:
+    """A ``kernel`` that lets Python's other threads run meanwhile."""
+    return cast(Function, ready(_declared(function, nogil=True)))
+
+
 def deferred(function: Function) -> Callable[[], Function]:
     """A ``kernel`` that few agents need. Call this to get it, compiled."""
     return cache(partial(kernel, function))
@@ -130,7 +135,7 @@ def _checksum(function: Any, signature: tuple[Any, ...]) -> int:
     """Of all that is compiled into ``function``: its types, and the kernels and constants that it names."""
     used = [getattr(value, "__qualname__", value) for value in _named_by(function)]
     text = repr([signature, *(value for value in used if isinstance(value, str | int | float | np.number))])
-    sources = (Path(__file__).with_name(name) for name in ("jit.py", "structs.py", "calls.py", "lanes.py"))
+    sources = map(Path(__file__).with_name, ("jit.py", "structs.py", "calls.py", "lanes.py", "native.py"))
     return zlib.crc32(b"".join([text.encode(), *map(_read, (*sources, Path(function.__code__.co_filename)))]))
 
 

@@ -18,6 +18,7 @@ from sb3_ext.compiled.jit import (
     tuple_of,
 )
 from sb3_ext.compiled.lanes import LANES, load, store, zeros
+from sb3_ext.compiled.scratch import empty_matrix, zero_matrix
 
 Rows = Annotated[tuple[np.ndarray, np.ndarray, np.ndarray], tuple_of(IndexTable, Columns, Vector)]
 """(bounds, columns, values). Row i has values[a:b] in columns[a:b], where a, b = bounds[i]."""
@@ -55,7 +56,7 @@ def squared_lengths(rows: Rows) -> Vector:
 def gram_of(rows: Rows, n_inputs: int) -> Matrix:
     """x x'."""
     bounds, columns, values = rows
-    products, dense = np.empty((len(bounds), len(bounds)), F), np.zeros(n_inputs, F)
+    products, dense = empty_matrix(len(bounds), len(bounds)), np.zeros(n_inputs, F)
     for i in range(len(bounds)):
         for entry in range(bounds[i, 0], bounds[i, 1]):
             dense[columns[entry]] = values[entry]
@@ -77,7 +78,7 @@ def _dense_if_quicker(rows: Rows, n_inputs: int, by_input: bool) -> Matrix:
     for i in range(len(bounds)):
         count += bounds[i, 1] - bounds[i, 0]
     is_quicker = count * (4 if by_input else 32) > len(bounds) * n_inputs
-    dense = np.zeros((len(bounds) * is_quicker, n_inputs), F)
+    dense = zero_matrix(len(bounds) * is_quicker, n_inputs)
     for i in range(len(dense)):
         for entry in range(U(bounds[i, 0]), U(bounds[i, 1])):
             dense[i, columns[entry]] += values[entry]  # a landmark's view repeats columns
@@ -113,7 +114,7 @@ def input_product(rows: Rows, weight: Matrix, by_input: bool) -> Matrix:
     """x W, for a weight shaped (inputs, outputs) if ``by_input``, and otherwise (outputs, inputs)."""
     bounds, columns, values = rows
     n_inputs, width = weight.shape if by_input else weight.T.shape
-    dense, product = _dense_if_quicker(rows, n_inputs, by_input), np.empty((len(bounds), width), F)
+    dense, product = _dense_if_quicker(rows, n_inputs, by_input), empty_matrix(len(bounds), width)
     if len(dense) and by_input:
         return times(dense, weight)
     if len(dense):

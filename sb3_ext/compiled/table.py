@@ -2,7 +2,19 @@
 
 import numpy as np
 
-from sb3_ext.compiled.jit import Columns, F, IndexTable, Indices, Matrix, Vector, inlined, kernel, part
+from sb3_ext.compiled.jit import (
+    Columns,
+    Doubles,
+    F,
+    IndexTable,
+    Indices,
+    Matrix,
+    Vector,
+    inlined,
+    kernel,
+    part,
+)
+from sb3_ext.compiled.second_core import second_core
 from sb3_ext.compiled.sparse import Rows
 from sb3_ext.compiled.structs import Struct
 
@@ -12,7 +24,26 @@ FIRST_ENTRIES, MAX_ENTRIES = 2**15, 2**23
 ID, START, END = range(3)
 
 
+class Normalisation(Struct):
+    """Each entry x becomes clip((x - mean) / sqrt(variance), -limit, limit)."""
+
+    mean: Doubles
+    variance: Doubles
+    limit: Doubles
+
+    def __init__(self, width: int) -> None:
+        super().__init__(mean=np.zeros(width), variance=np.ones(width), limit=np.full(width, np.inf))
+
+
 class RowTable(Struct):
+    """If it ``is_raw`` it holds whole rows as they came, and normalises, centres and scales them as they are
+    read. They then outlast a ``normalisation`` that changes on every step.
+    """
+
+    is_raw: bool
+    normalisation: Normalisation
+    centre: Vector
+    scale: Vector
     slots: IndexTable
     columns: Columns
     values: Vector
@@ -34,10 +65,12 @@ class RowTable(Struct):
 
     def clear(self) -> None:
         if self.n_rows:
+            second_core.finish()
             self.slots.fill(-1)
             self.n_rows = self.n_entries = 0
 
     def _start(self, n_slots: int, n_entries: int) -> None:
+        second_core.finish()  # which may be reading rows. More can be added meanwhile, but none removed
         self.slots = np.full((n_slots, 3), -1, np.int64)
         self.columns, self.values = np.empty(n_entries, np.uint32), np.empty(n_entries, F)
         self.n_rows = self.n_entries = 0
@@ -53,13 +86,31 @@ def _slot(table: RowTable, own: int) -> int:
 
 
 @part
+def _normalised(table: RowTable, bounds: IndexTable) -> Rows:
+    """It overwrites ``bounds``."""
+    given, centre, scale = table.normalisation, table.centre, table.scale
+    mean, limit, gains, used = given.mean, given.limit, np.empty(len(centre)), 0
+    for j in range(len(gains)):
+        gains[j] = 1 / np.sqrt(given.variance[j])
+    columns, values = np.empty(len(bounds) * len(gains), np.uint32), np.empty(len(bounds) * len(gains), F)
+    for i in range(len(bounds)):
+        row, bounds[i, 0] = table.values[bounds[i, 0] : bounds[i, 1]], used
+        for j in range(len(row)):
+            entry = F(min(max((row[j] - mean[j]) * gains[j], -limit[j]), limit[j]))
+            columns[used], values[used] = j, (entry - centre[j]) * scale[j]
+            used += entry != centre[j]
+        bounds[i, 1] = used
+    return bounds, columns, values
+
+
+@part
 def rows_of(table: RowTable, ids: Indices) -> Rows:
     """They must all be there."""
     bounds = np.empty((len(ids), 2), np.int64)
     for i in range(len(ids)):
         slot = _slot(table, ids[i])
         bounds[i, 0], bounds[i, 1] = table.slots[slot, START], table.slots[slot, END]
-    return bounds, table.columns, table.values
+    return _normalised(table, bounds) if table.is_raw else (bounds, table.columns, table.values)
 
 
 @kernel
@@ -89,11 +140,16 @@ def close_row(table: RowTable, own: int, end: int) -> None:
 
 
 @kernel
-def add_rows(table: RowTable, ids: Indices, dense: Matrix, centre: Vector, scale: Vector) -> None:
-    """Store the entries of (dense - centre) scale."""
-    columns, values = table.columns, table.values
+def add_rows(table: RowTable, ids: Indices, dense: Matrix) -> None:
+    """Store the entries of (dense - centre) scale, or else the raw rows."""
+    columns, values, centre, scale = table.columns, table.values, table.centre, table.scale
     for i in range(len(dense)):
         used, row = table.n_entries, dense[i]
+        if table.is_raw:
+            for j in range(len(row)):
+                values[used + j] = row[j]
+            close_row(table, ids[i], used + len(row))
+            continue
         for start in range(0, len(row), 32):
             piece, usual, n_unusual = row[start : start + 32], centre[start : start + 32], 0
             for j in range(len(piece)):  # which vectorises, and lets a still background be skipped

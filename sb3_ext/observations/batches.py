@@ -1,8 +1,8 @@
 """Batches of stored observations, which are decoded only if something needs their values."""
 
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch as th
@@ -13,8 +13,11 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_ext.observations.codec import ObservationCodec
 from sb3_ext.observations.identity import id_of
 from sb3_ext.observations.inputs import to_device
+from sb3_ext.observations.normalising import Normalising
 from sb3_ext.observations.rows import Tables
 from sb3_ext.observations.spaces import within_bounds
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -33,21 +36,16 @@ class Reader:
     keys: dict[int, bytes] = field(default_factory=dict)
     passing: dict[int, bytes] = field(default_factory=dict)
     tables: Tables = field(default_factory=Tables)
-    _normalisation: Any = None  # that of the tables' rows
+    _normalising: Normalising = field(default_factory=Normalising)
 
     def use_normaliser(self, normaliser: VecNormalize | None) -> None:
         self.normaliser = normaliser
         self.follow_normaliser()
 
     def follow_normaliser(self) -> None:
-        """Forget the rows if a step or a callback has changed how observations are normalised."""
-        own, present = self.normaliser, None
-        if own is not None and own.norm_obs:
-            parts = own.obs_rms.values() if isinstance(own.obs_rms, dict) else [own.obs_rms]
-            present = own.clip_obs, own.epsilon, [(part.mean.tobytes(), part.var.tobytes()) for part in parts]
-        if present != self._normalisation:
-            self._normalisation = present
-            self.tables.clear()
+        """Tell the tables if a step or a callback has changed how observations are normalised."""
+        if self._normalising.has_changed(self.normaliser):
+            self.tables.follow(self._normalising.for_kernels(self.normaliser, self.codec.space))
 
     def of_keys(self, keys: list[bytes]) -> "ObservationBatch":
         batch = ObservationBatch(self)
@@ -66,6 +64,17 @@ class Reader:
         return self.of_keys(self.codec.encode(within_bounds(zeros, space)))
 
 
+class _Lazy(Generic[T]):
+    """``functools.cached_property``, without the lock that costs a microsecond before Python 3.12."""
+
+    def __init__(self, method: Callable[[Any], T]) -> None:
+        self._method, self.__doc__ = method, method.__doc__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        value = vars(instance)[self._method.__name__] = self._method(instance)
+        return value
+
+
 class ObservationBatch:
     """Observations held as ids or keys, and decoded only if something needs their values."""
 
@@ -77,34 +86,42 @@ class ObservationBatch:
     def __len__(self) -> int:
         return len(self.ids if "ids" in vars(self) else self.keys)
 
-    @cached_property
+    @_Lazy
     def keys(self) -> list[bytes]:
         held, passing = self.reader.keys, self.reader.passing
         return [held[own] if own in held else passing[own] for own in self.ids.tolist()]
 
-    @cached_property
+    @_Lazy
     def ids(self) -> np.ndarray:
         return np.array(list(map(id_of, self.keys)), np.int64)
 
-    @cached_property
+    @_Lazy
     def inputs(self) -> Any:
         """What networks take: float tensors, with categories one-hot and images in [0, 1]."""
         codec = self.reader.codec
         convert: Any = obs_as_tensor if codec.is_dict else to_device
         return preprocess_obs(convert(self.arrays, self.device), codec.space, self.reader.normalize_images)
 
-    @cached_property
+    @_Lazy
     def rows(self) -> np.ndarray:
         """The same inputs in NumPy, as ``flatten_inputs`` lays them out."""
         return self.reader.codec.as_inputs(self.arrays, self.reader.normalize_images)
 
-    @cached_property
+    @property
+    def raw_rows(self) -> np.ndarray:
+        """The same before ``VecNormalize``."""
+        return self.reader.codec.as_inputs(self._raw_arrays(), self.reader.normalize_images)
+
+    @_Lazy
     def arrays(self) -> Any:
         """As the agent's environment would give them."""
-        codec, normaliser = self.reader.codec, self.reader.normaliser
-        is_usable = self.given is not None and codec.is_as_decoded(self.given)
-        arrays = self.given if is_usable else codec.decode(self.keys)
+        arrays, normaliser = self._raw_arrays(), self.reader.normaliser
         return arrays if normaliser is None else normaliser.normalize_obs(arrays)
+
+    def _raw_arrays(self) -> Any:
+        codec = self.reader.codec
+        is_usable = self.given is not None and codec.is_as_decoded(self.given)
+        return self.given if is_usable else codec.decode(self.keys)
 
     def subset(self, rows: Any) -> "ObservationBatch":
         """These rows, given as indices or a slice."""
@@ -116,4 +133,5 @@ class ObservationBatch:
         """The same observations, as they were before ``VecNormalize``."""
         if self.reader.normaliser is None:
             return self
-        return replace(self.reader, normaliser=None, tables=Tables()).of_keys(self.keys)
+        reader = self.reader
+        return Reader(reader.codec, reader.device, None, reader.normalize_images).of_keys(self.keys)

@@ -2,14 +2,14 @@
 
 from collections.abc import Hashable
 from typing import Any, Protocol
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 import torch as th
 from torch import nn
 
 from sb3_ext.compiled.sparse import Rows, sparse_rows
-from sb3_ext.compiled.table import RowTable, add_rows, count_missing, missing_places
+from sb3_ext.compiled.table import Normalisation, RowTable, add_rows, count_missing, missing_places
 from sb3_ext.observations.inputs import Inputs, flatten_inputs
 from sb3_ext.observations.scaling import DictScaler, FlatScaler, InputScaler, TileScaler
 
@@ -25,6 +25,9 @@ class Observations(Protocol):
 
     @property
     def rows(self) -> np.ndarray: ...
+
+    @property
+    def raw_rows(self) -> np.ndarray: ...
 
     @property
     def inputs(self) -> Inputs: ...
@@ -48,6 +51,8 @@ class Tables:
 
     def __init__(self) -> None:
         self._tables: WeakValueDictionary[Hashable, RowTable] = WeakValueDictionary()
+        self._may_be_raw: WeakSet[RowTable] = WeakSet()
+        self._normalisation: Normalisation | None = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Tables, ()
@@ -57,10 +62,24 @@ class Tables:
             table = self._tables[identity] = RowTable()
         return table
 
-    def clear(self) -> None:
-        """The same observations now give other rows."""
+    def allow_raw(self, table: RowTable) -> None:
+        """Its rows are only the observations' entries, centred and scaled."""
+        if table not in self._may_be_raw:
+            self._may_be_raw.add(table)
+            self._apply(table)
+
+    def follow(self, normalisation: Normalisation | None) -> None:
+        """The same observations now give other rows: by this ``normalisation``, if kernels can apply it."""
+        is_same, self._normalisation = normalisation is self._normalisation, normalisation
         for table in self._tables.values():
-            table.clear()
+            if not (is_same and table.is_raw):
+                self._apply(table)
+
+    def _apply(self, table: RowTable) -> None:
+        table.clear()
+        table.is_raw = self._normalisation is not None and table in self._may_be_raw
+        if self._normalisation is not None:
+            table.normalisation = self._normalisation
 
 
 class RowSource:
@@ -98,10 +117,16 @@ class FeatureRows(RowSource):
             nn.Identity,
         )
         self._flat = FlatScaler(scaler if self._only_scales else nn.Identity(), width)
+        self.table.centre, self.table.scale = self._flat.centre, self._flat.scale
+        if self._only_scales and not self._flat.has_tiles:
+            tables.allow_raw(self.table)
 
     def add(self, batch: Observations) -> None:
-        dense = self._flat.differences(batch.rows) if self._only_scales else self._features(batch.inputs)
-        add_rows(self.table, batch.ids, dense, self._flat.centre, self._flat.scale)
+        if self.table.is_raw:
+            dense = batch.raw_rows
+        else:
+            dense = self._flat.differences(batch.rows) if self._only_scales else self._features(batch.inputs)
+        add_rows(self.table, batch.ids, dense)
 
     @th.no_grad()
     def _features(self, inputs: Inputs) -> np.ndarray:

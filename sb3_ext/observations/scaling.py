@@ -141,10 +141,10 @@ class FlatScaler:
                 firsts[own] = start + part.firsts.numpy(force=True)
             start = own.stop
         self._is_other = (firsts != np.arange(width)).astype(np.float32)
-        self._firsts = firsts if self._is_other.any() else None
+        self._firsts, self.has_tiles = firsts, bool(self._is_other.any())
 
     def differences(self, rows: np.ndarray) -> np.ndarray:
-        return rows if self._firsts is None else rows - rows.take(self._firsts, 1) * self._is_other
+        return rows - rows.take(self._firsts, 1) * self._is_other if self.has_tiles else rows
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         return (self.differences(rows) - self.centre) * self.scale

@@ -56,7 +56,7 @@ def test_outputs_and_gradients_are_those_of_autograd(shape, make, density, n_row
     chain, ids, rows = Chain(twins, [[]], splits=False), np.arange(n_rows), images.flatten(1).numpy()
     table, width = chain.sources[0].table, rows.shape[1]
     table.make_room(n_rows, n_rows, width)
-    add_rows(table, ids, rows, np.zeros(width, F), np.ones(width, F))
+    add_rows(table, ids, rows)
     values = there_and_back(chain, ids, slopes.numpy().reshape(n_rows, 1, -1))
 
     np.testing.assert_allclose(values[:, 0], wanted.detach(), atol=1e-5)

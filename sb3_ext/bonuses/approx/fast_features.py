@@ -39,7 +39,7 @@ class EncodedRows(FeatureRows):
     def add(self, batch: Observations) -> None:
         self._chain.load(batch)
         outputs = encoding()(self._chain, batch.ids)
-        add_rows(self.table, batch.ids, outputs, self._flat.centre, self._flat.scale)
+        add_rows(self.table, batch.ids, outputs)
 
 
 class Shortcut:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from sb3_ext.compiled.dense import copy_columns
-from sb3_ext.compiled.jit import F, IndexTable, Indices, Matrix, part
+from sb3_ext.compiled.jit import IndexTable, Indices, Matrix, part
+from sb3_ext.compiled.scratch import empty_matrix
 from sb3_ext.compiled.structs import Struct
 from sb3_ext.networks.chain import Tape, run, run_back
 from sb3_ext.networks.layers.twin import Twin
@@ -17,7 +18,7 @@ class Beside(Struct):
 
 @part
 def _inner_tape(beside: Beside, ids: Indices) -> Tape:
-    tape = [np.empty((len(ids), 0), F)]
+    tape = [empty_matrix(len(ids), 0)]
     run(beside.layers, ids, tape)
     return tape
 
@@ -26,7 +27,7 @@ def _inner_tape(beside: Beside, ids: Indices) -> Tape:
 def forward(beside: Beside, ids: Indices, x: Matrix) -> Matrix:
     """Their outputs, and then x."""
     own = _inner_tape(beside, ids)[-1]
-    y = np.empty((len(x), own.shape[1] + x.shape[1]), F)
+    y = empty_matrix(len(x), own.shape[1] + x.shape[1])
     copy_columns(own, 0, y, 0, own.shape[1])
     copy_columns(x, 0, y, own.shape[1], x.shape[1])
     return y

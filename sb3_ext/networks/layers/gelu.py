@@ -6,6 +6,7 @@ import numpy as np
 from torch import nn
 
 from sb3_ext.compiled.jit import F, Indices, Matrix, part
+from sb3_ext.compiled.scratch import empty_matrix
 from sb3_ext.compiled.structs import Struct
 from sb3_ext.networks.layers.twin import Site, Twin
 
@@ -16,7 +17,7 @@ class Gelu(Struct):
 
 @part
 def forward(layer: Gelu, ids: Indices, x: Matrix) -> Matrix:
-    y = np.empty_like(x)
+    y = empty_matrix(*x.shape)
     for i, j in np.ndindex(x.shape):
         y[i, j] = x[i, j] * math.erfc(-x[i, j] / F(2**0.5)) / 2
     return y

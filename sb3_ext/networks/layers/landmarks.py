@@ -6,6 +6,7 @@ from torch import nn
 
 from sb3_ext.compiled.dense import copy_columns
 from sb3_ext.compiled.jit import Columns, F, Flags, Indices, Matrix, Vector, part
+from sb3_ext.compiled.scratch import empty_matrix, zero_matrix
 from sb3_ext.compiled.sparse import Rows, add_outer_products, input_product
 from sb3_ext.compiled.structs import Struct
 from sb3_ext.compiled.table import RowTable, rows_of
@@ -165,7 +166,7 @@ def forward(layer: Landmarks, ids: Indices, x: Matrix) -> Matrix:
     patches, starts = _patches(layer, ids)
     z, y = (
         input_product(patches, layer.weight, True),
-        np.zeros((len(x), x.shape[1] + layer.weight.shape[1]), F),
+        zero_matrix(len(x), x.shape[1] + layer.weight.shape[1]),
     )
     copy_columns(x, 0, y, z.shape[1], x.shape[1])
     for i in range(len(ids)):
@@ -177,7 +178,7 @@ def forward(layer: Landmarks, ids: Indices, x: Matrix) -> Matrix:
 def backward(layer: Landmarks, ids: Indices, x: Matrix, y: Matrix, dy: Matrix) -> Matrix:
     patches, starts = _patches(layer, ids)
     z = input_product(patches, layer.weight, True)
-    outputs = np.zeros((len(ids), z.shape[1]), F)  # y came from a larger batch, which may round differently
+    outputs = zero_matrix(len(ids), z.shape[1])  # y came from a larger batch, which may round differently
     for i in range(len(ids)):
         own, slopes = outputs[i], dy[i, : z.shape[1]]
         _pool(z[starts[i] : starts[i + 1]], own)
@@ -189,7 +190,7 @@ def backward(layer: Landmarks, ids: Indices, x: Matrix, y: Matrix, dy: Matrix) -
                     F(0) if has_won else slopes[j],
                 )
     add_outer_products(patches, z, layer.gradient, True, layer.touched)
-    dx = np.empty_like(x)
+    dx = empty_matrix(*x.shape)
     copy_columns(dy, z.shape[1], dx, 0, x.shape[1])
     return dx
 

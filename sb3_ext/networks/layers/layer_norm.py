@@ -5,6 +5,7 @@ from torch import nn
 
 from sb3_ext.compiled.jit import F, Indices, Matrix, in_place, part
 from sb3_ext.compiled.lanes import LANES, load, load_or, store, sum_of, zeros
+from sb3_ext.compiled.scratch import empty_matrix
 from sb3_ext.compiled.structs import Struct
 from sb3_ext.networks.layers.twin import Site, Twin
 
@@ -35,7 +36,7 @@ def _measure(layer: Normaliser, x: Matrix, moments: Matrix) -> None:
 
 @part
 def forward(layer: Normaliser, ids: Indices, x: Matrix) -> Matrix:
-    y, moments = np.empty_like(x), np.empty((2, len(x)), F)
+    y, moments = empty_matrix(*x.shape), empty_matrix(2, len(x))
     _measure(layer, x, moments)
     for i in range(len(x)):
         mean, scale = moments[MEAN, i], moments[SCALE, i]
@@ -46,7 +47,7 @@ def forward(layer: Normaliser, ids: Indices, x: Matrix) -> Matrix:
 
 @part
 def backward(layer: Normaliser, ids: Indices, x: Matrix, y: Matrix, dy: Matrix) -> Matrix:
-    moments, share = np.empty((2, len(x)), F), F(1 / x.shape[1])
+    moments, share = empty_matrix(2, len(x)), F(1 / x.shape[1])
     _measure(layer, x, moments)
     for i in range(len(x)):
         sums, products = zeros(), zeros()

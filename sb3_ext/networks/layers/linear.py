@@ -1,6 +1,5 @@
 """Linear layers, among them those that run every member of an ensemble at once."""
 
-import numpy as np
 import torch as th
 from torch import nn
 
@@ -12,7 +11,8 @@ from sb3_ext.compiled.dense import (
     times,
     times_transposed,
 )
-from sb3_ext.compiled.jit import F, Flags, Indices, Matrix, Vector, part
+from sb3_ext.compiled.jit import Flags, Indices, Matrix, Vector, part
+from sb3_ext.compiled.scratch import empty_matrix
 from sb3_ext.compiled.sparse import add_outer_products, input_product
 from sb3_ext.compiled.structs import Struct
 from sb3_ext.compiled.table import RowTable, rows_of
@@ -104,7 +104,7 @@ def forward(layer: Affine, ids: Indices, x: Matrix) -> Matrix:
     elif layer.by_input:
         y = times(x, weight)
     else:
-        y = np.empty((len(x), len(weight)), F)
+        y = empty_matrix(len(x), len(weight))
         times_transposed(x, weight, y)
     add_row(y, layer.bias)
     return y
@@ -130,7 +130,7 @@ def backward(layer: Affine, ids: Indices, x: Matrix, y: Matrix, dy: Matrix) -> M
         return x
     if not layer.by_input:
         return times(dy, layer.weight)
-    dx = np.empty_like(x)
+    dx = empty_matrix(*x.shape)
     times_transposed(dy, layer.weight[n_features:], dx)
     return dx
 

@@ -1,9 +1,9 @@
 """ReLU, plain or leaky."""
 
-import numpy as np
 from torch import nn
 
 from sb3_ext.compiled.jit import F, Indices, Matrix, part
+from sb3_ext.compiled.scratch import empty_matrix
 from sb3_ext.compiled.structs import Struct
 from sb3_ext.networks.layers.twin import Site, Twin
 
@@ -21,7 +21,7 @@ class Rectifier(Struct):
 
 @part
 def forward(layer: Rectifier, ids: Indices, x: Matrix) -> Matrix:
-    y, leak = np.empty_like(x), F(layer.leak)
+    y, leak = empty_matrix(*x.shape), F(layer.leak)
     inputs, outputs = x.ravel(), y.ravel()
     for j in range(len(inputs)):
         outputs[j] = inputs[j] if inputs[j] > 0 else leak * inputs[j]
