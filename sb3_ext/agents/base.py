@@ -5,7 +5,6 @@ import io
 import math
 import operator
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -20,7 +19,6 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, Schedule
 from stable_baselines3.common.vec_env import VecEnv
-from threadpoolctl import ThreadpoolController
 
 from gym_hardexplore.checks import check_choice, check_number, without_numpy
 from sb3_ext.acting.export import WholePolicy
@@ -34,6 +32,7 @@ from sb3_ext.agents.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_ext.agents.stock_policies import STOCK_POLICIES, adopt_stock_subclass
 from sb3_ext.agents.transitions import store_step
 from sb3_ext.compiled.hashing import Random
+from sb3_ext.compiled.second_core import using_threads
 from sb3_ext.networks.actions import N_LEVELS
 from sb3_ext.observations.codec import stored_size
 from sb3_ext.observations.spaces import check_observation_space
@@ -359,8 +358,7 @@ class BaseDQN(DQN):
     ) -> Self:
         steps = math.ceil(check_number("total_timesteps", total_timesteps, 0))
         name = tb_log_name or type(self).__name__
-        # The kernels call BLAS, which torch.set_num_threads would not otherwise reach.
-        with _blas().limit(limits=th.get_num_threads()), self.loop.averaging.training(is_offline=False):
+        with using_threads(th.get_num_threads()), self.loop.averaging.training(is_offline=False):
             try:
                 super().learn(steps, callback, log_interval, name, reset_num_timesteps, progress_bar)
             finally:
@@ -477,7 +475,7 @@ class BaseDQN(DQN):
         if self._is_learning:
             self._train(gradient_steps, batch_size)
             return
-        with self.loop.averaging.training(is_offline=True):
+        with using_threads(th.get_num_threads()), self.loop.averaging.training(is_offline=True):
             self._refresh()
             self._train(gradient_steps, batch_size)
 
@@ -514,8 +512,3 @@ class BaseDQN(DQN):
         for part in self.loop.parts if self.warmed_up and self.replay_buffer.size() else ():
             part.log(self.logger.record)
         super().dump_logs()
-
-
-@cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")

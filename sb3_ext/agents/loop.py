@@ -116,8 +116,9 @@ class Loop:
     def update(self, batch_size: int, n_updates: int) -> list[float]:
         """Gradient step number ``n_updates`` of each value. Returns their losses."""
         self.experience.reader.follow_normaliser()
-        losses = [value.update(batch_size) for value in self.values]
-        self.main.after_update(n_updates)
+        main, explorer = self.main, self.explorer
+        losses = main.update_beside(explorer, batch_size) if explorer else [main.update(batch_size)]
+        main.after_update(n_updates)
         self.averaging.count_update(is_settled=self.discovery.has_stalled)
         return losses
 

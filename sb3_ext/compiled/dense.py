@@ -2,18 +2,18 @@
 
 import numpy as np
 
-from sb3_ext.compiled.jit import F, Indices, Matrix, Vector, in_place, part
+from sb3_ext.compiled.jit import F, Indices, Matrix, U, Vector, in_place, part
 from sb3_ext.compiled.lanes import LANES, load, store, sum_of, zeros
-from sb3_ext.compiled.scratch import empty_matrix, zero_matrix
-from sb3_ext.compiled.tiles import IS_WIDE, tiled_product, transpose
+from sb3_ext.compiled.scratch import empty_matrix, rewind_scratch, scratch_mark
+from sb3_ext.compiled.tiles import tiled_product, transpose
 
-FEW_ROWS = 2
+FEW_ROWS, FEW_COLUMNS = 2, 8
 # For a few rows, a matrix this large takes longer to fetch than to multiply, so it is read once, in order.
 MIN_STREAMED = 2**15
 # For more rows, one this large is copied a piece at a time to where the tiles can reach it quickly.
 MIN_PACKED, PACKED_ROWS = 2**17, 64
-# BLAS is quicker once a matrix has outgrown the processor's caches, or sooner if the tiles are narrow.
-MAX_TILED = 2**21 if IS_WIDE else 2**16
+# BLAS is quicker once a matrix has outgrown the processor's caches.
+MAX_TILED = 2**21
 
 
 @in_place
@@ -49,6 +49,11 @@ def add_column_sums(rows: Matrix, total: Vector) -> None:
 @in_place
 def copy_columns(source: Matrix, start: int, target: Matrix, place: int, width: int) -> None:
     """target[:, place : place + width] = source[:, start : start + width], for the rows of ``target``."""
+    if width <= FEW_COLUMNS:  # without AVX-512, storing only some of the lanes is slow
+        for j in range(width):
+            for i in range(len(target)):
+                target[i, place + j] = source[i, start + j]
+        return
     for i in range(len(target)):
         piece = target[i, place:][:width]
         for j in range(0, width, LANES):
@@ -91,12 +96,13 @@ def _add_few_rows(left: Matrix, right: Matrix, live: Indices, product: Matrix) -
 
 
 @part
-def _streamed_product(left: Matrix, right: Matrix) -> Matrix:
-    """left right, without fetching the rows of ``right`` that only zeros would multiply."""
-    product, live = zero_matrix(len(left), right.shape[1]), _live_columns(left)
+def _streamed_product(left: Matrix, right: Matrix, product: Matrix) -> None:
+    """product = left right, without fetching the rows of ``right`` that only zeros would multiply."""
+    live, mark = _live_columns(left), scratch_mark()
+    product.fill(0)
     if len(left) <= FEW_ROWS:
         _add_few_rows(left, right, live, product)
-        return product
+        return
     for start in range(0, len(live), PACKED_ROWS):
         chosen = live[start : start + PACKED_ROWS]
         factors, terms = empty_matrix(len(left), len(chosen)), empty_matrix(len(chosen), right.shape[1])
@@ -106,7 +112,7 @@ def _streamed_product(left: Matrix, right: Matrix) -> Matrix:
             for j in range(0, right.shape[1], LANES):
                 store(terms, (place, j), load(right, (inner, j)))
         tiled_product(factors, terms, product, False, True)
-    return product
+        rewind_scratch(mark)
 
 
 @in_place
@@ -120,38 +126,55 @@ def _add_streamed(left: Matrix, right: Matrix, total: Matrix) -> None:
 
 
 @part
+def multiply(left: Matrix, right: Matrix, product: Matrix) -> None:
+    """product = left right."""
+    if len(left) > FEW_ROWS and right.size > MAX_TILED:
+        np.dot(left, right, product)
+    elif right.size >= (MIN_PACKED if len(left) > FEW_ROWS else MIN_STREAMED):
+        _streamed_product(left, right, product)
+    else:
+        tiled_product(left, right, product, False, False)
+
+
+@part
 def times(left: Matrix, right: Matrix) -> Matrix:
     """left right."""
-    if len(left) > FEW_ROWS and right.size > MAX_TILED:
-        return np.dot(left, right)
-    if right.size >= (MIN_PACKED if len(left) > FEW_ROWS else MIN_STREAMED):
-        return _streamed_product(left, right)
     product = empty_matrix(len(left), right.shape[1])
-    tiled_product(left, right, product, False, False)
+    multiply(left, right, product)
     return product
 
 
 @in_place
-def _dot_products(left: Matrix, right: Matrix, product: Matrix) -> None:
-    for i in range(len(left)):
-        for j in range(len(right)):
-            sums = zeros()
-            for inner in range(0, left.shape[1], LANES):
-                sums += load(left, (i, inner)) * load(right, (j, inner))
-            product[i, j] = sum_of(sums)
+def _dot_products(many: Matrix, few: Matrix, product: Vector, by_many: int, by_few: int) -> None:
+    """Each pair of rows' goes to the sum of their numbers times those strides. Four run side by side."""
+    last = len(many) - 1
+    for p in range(0, len(many), 4):
+        q, r, s = min(p + 1, last), min(p + 2, last), min(p + 3, last)
+        for i in range(len(few)):
+            a = b = c = d = zeros()
+            for j in range(0, few.shape[1], LANES):
+                own = load(few, (i, j))
+                a, b = a + load(many, (p, j)) * own, b + load(many, (q, j)) * own
+                c, d = c + load(many, (r, j)) * own, d + load(many, (s, j)) * own
+            product[U(p * by_many + i * by_few)], product[U(q * by_many + i * by_few)] = sum_of(a), sum_of(b)
+            product[U(r * by_many + i * by_few)], product[U(s * by_many + i * by_few)] = sum_of(c), sum_of(d)
 
 
 @part
 def times_transposed(left: Matrix, right: Matrix, product: Matrix) -> None:
     """product = left right'."""
-    if len(left) <= 2 * FEW_ROWS:
-        _dot_products(left, right, product)
+    mark = scratch_mark()
+    if len(right) <= min(FEW_COLUMNS, len(left)):
+        _dot_products(left, right, product.ravel(), len(right), 1)
+    elif len(left) <= FEW_COLUMNS:
+        _dot_products(right, left, product.ravel(), 1, len(right))
     elif right.size > MAX_TILED:
         np.dot(left, right.T, product)
     elif 2 * (left.size + product.size) < right.size:  # there is less to transpose this way round
         transpose(times(right, transposed(left)), product)
     else:
         tiled_product(left, transposed(right), product, False, False)
+    rewind_scratch(mark)
 
 
 @part

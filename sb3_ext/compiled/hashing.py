@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from sb3_ext.compiled.jit import Columns, Indices, inlined, kernel, part
+from sb3_ext.compiled.jit import Columns, Indices, U, inlined, kernel, part
 from sb3_ext.compiled.structs import Struct
 
-U = np.uint64
 ABSENT = -1
 
 

@@ -19,6 +19,7 @@ from sb3_ext.compiled.structs import numba_type
 logger = logging.getLogger(__name__)
 
 F = np.float32
+U = np.uint64  # an index of this type is not checked for being negative
 Single = Annotated[Any, numba.float32]
 # Arrays are C-contiguous.
 Vector = Annotated[np.ndarray, numba.float32[::1]]

@@ -158,6 +158,28 @@ def sum_of(typing: Any, lanes: Any) -> Any:
 
 
 @intrinsic
+def lane(typing: Any, lanes: Any, place: Any) -> Any:
+    return types.float32(_LANES, types.intp), lambda _, builder, __, values: builder.extract_element(*values)
+
+
+def permutation(places: list[int]) -> Any:
+    """A function whose lane i is its argument's lane ``places[i]``."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return shuffled(builder, values[0], values[0], places)
+
+    return intrinsic(lambda typing, lanes: (_LANES(_LANES), generate))
+
+
+@intrinsic
+def where_positive(typing: Any, test: Any, lanes: Any, others: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", values[0], VECTOR(None)), *values[1:])
+
+    return _LANES(_LANES, _LANES, _LANES), generate
+
+
+@intrinsic
 def differ(typing: Any, first: Any, second: Any) -> Any:
     """Whether any lane does."""
 

@@ -18,7 +18,7 @@ from sb3_ext.compiled.native import own_address, set_own_address
 from sb3_ext.compiled.structs import Struct
 
 # In bytes. A large matrix is better freed when it is done with, so that the cache holds what comes next.
-SIZE, MAX_MATRIX, LINE = 2**23, 2**17, 64
+SIZE, MAX_MATRIX, LINE = 2**23, 2**18, 64
 
 
 class Scratch(Struct):
@@ -29,8 +29,8 @@ class Scratch(Struct):
     end: int
 
     def __init__(self) -> None:
-        self._block = np.empty(SIZE + LINE, np.uint8)
-        start = self._block.ctypes.data + -self._block.ctypes.data % LINE
+        self._memory = np.empty(SIZE + LINE, np.uint8)
+        start = self._memory.ctypes.data + -self._memory.ctypes.data % LINE
         super().__init__(start=start, free=start, end=start + SIZE)
 
 

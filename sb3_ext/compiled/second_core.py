@@ -10,8 +10,10 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from sb3_ext.compiled.calls import fails
 from sb3_ext.compiled.jit import Indices, kernel, part, without_gil
@@ -166,5 +168,19 @@ class SecondCore(threading.local):
 
 
 second_core = SecondCore()
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """One of them is the second core. BLAS, which kernels call for huge matrices, may use the others."""
+    with _blas().limit(limits=max(count - 1, 1)), second_core.lent(count > 1):
+        yield
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=second_core.finish, after_in_child=second_core.forget_thread)

@@ -4,13 +4,14 @@ from typing import Annotated
 
 import numpy as np
 
-from sb3_ext.compiled.dense import add_transposed_times, times, times_transposed
+from sb3_ext.compiled.dense import add_transposed_times, multiply, times_transposed
 from sb3_ext.compiled.jit import (
     Columns,
     F,
     Flags,
     IndexTable,
     Matrix,
+    U,
     Vector,
     deferred,
     in_place,
@@ -18,12 +19,10 @@ from sb3_ext.compiled.jit import (
     tuple_of,
 )
 from sb3_ext.compiled.lanes import LANES, load, store, zeros
-from sb3_ext.compiled.scratch import empty_matrix, zero_matrix
+from sb3_ext.compiled.scratch import empty_matrix, rewind_scratch, scratch_mark, zero_matrix
 
 Rows = Annotated[tuple[np.ndarray, np.ndarray, np.ndarray], tuple_of(IndexTable, Columns, Vector)]
 """(bounds, columns, values). Row i has values[a:b] in columns[a:b], where a, b = bounds[i]."""
-
-U = np.uint64  # an index of this type is not checked for being negative
 
 
 @deferred
@@ -114,10 +113,11 @@ def input_product(rows: Rows, weight: Matrix, by_input: bool) -> Matrix:
     """x W, for a weight shaped (inputs, outputs) if ``by_input``, and otherwise (outputs, inputs)."""
     bounds, columns, values = rows
     n_inputs, width = weight.shape if by_input else weight.T.shape
-    dense, product = _dense_if_quicker(rows, n_inputs, by_input), empty_matrix(len(bounds), width)
+    product, mark = empty_matrix(len(bounds), width), scratch_mark()
+    dense = _dense_if_quicker(rows, n_inputs, by_input)
     if len(dense) and by_input:
-        return times(dense, weight)
-    if len(dense):
+        multiply(dense, weight, product)
+    elif len(dense):
         times_transposed(dense, weight, product)
     elif by_input:
         _sum_weights(rows, weight, product)
@@ -128,6 +128,7 @@ def input_product(rows: Rows, weight: Matrix, by_input: bool) -> Matrix:
                 column, value = columns[entry], values[entry]
                 for j in range(width):
                     product[i, j] += value * weight[j, column]
+    rewind_scratch(mark)
     return product
 
 
@@ -140,7 +141,7 @@ def add_outer_products(
     touched: Flags,
 ) -> None:
     """W += x' signals, for a weight as in ``input_product``. It flags each input that was not zero."""
-    bounds, columns, values = rows
+    (bounds, columns, values), mark = rows, scratch_mark()
     dense = _dense_if_quicker(rows, len(touched), by_input)
     if len(dense):
         add_transposed_times(dense if by_input else signals, signals if by_input else dense, weight)
@@ -156,3 +157,4 @@ def add_outer_products(
             else:
                 for j in range(signals.shape[1]):
                     weight[j, column] += value * signals[i, j]
+    rewind_scratch(mark)

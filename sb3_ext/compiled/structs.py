@@ -4,10 +4,11 @@ numba unpacks every array of a tuple on each call, and its own classes hide thei
 ``Struct`` crosses as one address, so a kernel can take a whole replay buffer in about a microsecond.
 """
 
+import ctypes
 import zlib
+from operator import attrgetter
 from typing import Any, ClassVar, get_type_hints
 
-import numpy as np
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
@@ -15,6 +16,7 @@ from numba.core.typing.templates import AttributeTemplate
 from numba.np.numpy_support import as_dtype
 
 _SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
+_C_TYPES = {int: ctypes.c_int64, float: ctypes.c_double, bool: ctypes.c_bool}
 
 
 class StructType(types.Type):
@@ -35,25 +37,28 @@ class Struct:
 
     _numba_type_: ClassVar[StructType]
     _defaults: ClassVar[dict[str, Any]]
-    _n_words: ClassVar[int]
+    _Block: ClassVar[type[ctypes.Structure]]
 
     def __init_subclass__(cls) -> None:
-        fields, cls._defaults, cls._n_words = {}, {}, 0
+        fields, cls._defaults, n_words = {}, {}, 0
+        layout: list[tuple[str, Any]] = []
         for name, hint in get_type_hints(cls, include_extras=True).items():
             if name.startswith("_"):
                 continue
-            kind, start = fields[name] = numba_type(hint), cls._n_words
+            kind, _ = fields[name] = numba_type(hint), n_words
             if hint in _SCALARS:
                 cls._defaults[name] = getattr(cls, name, 0)
-            setattr(cls, name, _scalar(hint, start) if hint in _SCALARS else _Reference(name, kind, start))
-            cls._n_words += 5 + 2 * kind.ndim if isinstance(kind, types.Array) else 1
+            setattr(cls, name, _scalar(name, hint) if hint in _SCALARS else _Reference(name, kind))
+            size = 5 + 2 * kind.ndim if isinstance(kind, types.Array) else 1
+            layout.append((name, _C_TYPES.get(hint, ctypes.c_int64 * size)))
+            layout += [(f"after {name}", ctypes.c_char * 7)] * (hint is bool)
+            n_words += size
+        cls._Block = type("Block", (ctypes.Structure,), {"_fields_": layout})
         cls._numba_type_ = StructType(cls.__name__, fields)
 
     def __init__(self, **fields: Any) -> None:
-        block = np.zeros(self._n_words, np.int64)
-        self._address = block.ctypes.data
-        self._words = block.data
-        self._reals = block.view(np.float64).data
+        self._block = self._Block()
+        self._address = ctypes.addressof(self._block)
         for name, value in (self._defaults | fields).items():
             setattr(self, name, value)
 
@@ -62,36 +67,27 @@ class Struct:
         return self._address
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {
-            name: value for name, value in vars(self).items() if name not in ("_address", "_words", "_reals")
-        }
+        own = {name: value for name, value in vars(self).items() if name not in ("_address", "_block")}
         return own | {name: getattr(self, name) for name in self._defaults}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Struct.__init__(self, **state)
 
 
-def _scalar(kind: type, start: int) -> property:
-    def read_real(struct: Struct) -> Any:
-        return struct._reals[start]
-
-    def read_word(struct: Struct) -> Any:
-        return struct._words[start]
-
-    def read_flag(struct: Struct) -> Any:
-        return struct._words[start] != 0
+def _scalar(name: str, kind: type) -> property:
+    """Reading it runs no Python."""
 
     def write(struct: Struct, value: Any) -> None:
-        (struct._reals if kind is float else struct._words)[start] = kind(value)
+        setattr(struct._block, name, kind(value))
 
-    return property({float: read_real, int: read_word, bool: read_flag}[kind], write)
+    return property(attrgetter(f"_block.{name}"), write)
 
 
 class _Reference:
     """An array or another struct. Python reads it as any attribute, which also keeps it alive."""
 
-    def __init__(self, name: str, kind: Any, start: int) -> None:
-        self.name, self.kind, self.start = name, kind, start
+    def __init__(self, name: str, kind: Any) -> None:
+        self.name, self.kind = name, kind
         self.dtype = as_dtype(kind.dtype) if isinstance(kind, types.Array) else None
 
     def __set__(self, struct: Struct, value: Any) -> None:
@@ -107,8 +103,7 @@ class _Reference:
             words = [value._address]
         else:  # as numba lays an array out, with no owner
             words = [0, 0, value.size, value.itemsize, value.ctypes.data, *value.shape, *value.strides]
-        for place, word in enumerate(words, self.start):
-            struct._words[place] = word
+        getattr(struct._block, self.name)[:] = words
 
 
 @extending.register_model(StructType)

@@ -11,7 +11,7 @@ from numba import config, types
 from numba.core import cgutils
 
 from sb3_ext.compiled.jit import Indices, Matrix, in_place
-from sb3_ext.compiled.lanes import LANES, VECTOR, intrinsic, read, shuffled, splat, write
+from sb3_ext.compiled.lanes import LANES, intrinsic, read, shuffled, splat, write
 
 # A wider tile keeps the multipliers busier, but only AVX-512 has the registers for it.
 _FEATURES = config.CPU_FEATURES  # type: ignore[attr-defined]
@@ -19,6 +19,15 @@ IS_WIDE = "+avx512f" in (binding.get_host_cpu_features().flatten() if _FEATURES 
 HEIGHT, NARROW_HEIGHT = 4, 8 if IS_WIDE else 6
 # So many rows of the right matrix are used at a time, which the processor's nearest cache can hold.
 DEPTH = 128
+# A transpose turns squares that fit in the registers.
+SIDE = LANES if IS_WIDE else LANES // 2
+
+
+def _prefetch(builder: Any, start: Any) -> None:
+    """Start to bring this line into the second cache. Any address will do."""
+    pointer, flags = builder.bitcast(start, cgutils.voidptr_t), list(map(cgutils.int32_t, (0, 2, 1)))
+    kind = ir.FunctionType(ir.VoidType(), [pointer.type, *[cgutils.int32_t] * 3])
+    builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), [pointer, *flags])
 
 
 def _tile_of(height: int, width: int) -> Any:
@@ -64,6 +73,7 @@ def _tile_of(height: int, width: int) -> Any:
         end = least(builder.add(first, word(DEPTH)), builder.extract_value(right.shape, 0))
         with cgutils.for_range(builder, end, start=first) as loop:
             terms, offset = load(piece(right, loop.index)), place(4, loop.index)
+            _prefetch(builder, builder.gep(piece(right, loop.index), [word(width)]))  # for the next tiles
             for start, total in zip(starts, sums, strict=True):
                 factor = splat(builder, builder.load(builder.gep(start, [offset])), width)
                 product = builder.fmul(factor, terms, flags=["contract"])
@@ -132,23 +142,25 @@ def add_gathered_product(source: Matrix, rows: Indices, inners: Indices, right: 
 
 @intrinsic
 def _turn(typing: Any, source: Any, target: Any, row: Any, column: Any) -> Any:
-    """Transpose the square of LANES x LANES that has this corner in ``source``."""
+    """Transpose the square of SIDE x SIDE that has this corner in ``source``."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         def rows(i: int, top: Any, column: Any) -> list[Any]:
             kind = signature.args[i]
             matrix = context.make_array(kind)(context, builder, values[i])
-            corners = ([builder.add(top, top.type(r)), column] for r in range(LANES))
+            corners = ([builder.add(top, top.type(r)), column] for r in range(SIDE))
             starts = (cgutils.get_item_pointer(context, builder, kind, matrix, at) for at in corners)
-            return [builder.bitcast(start, VECTOR.as_pointer()) for start in starts]
+            return [
+                builder.bitcast(start, ir.VectorType(ir.FloatType(), SIDE).as_pointer()) for start in starts
+            ]
 
-        vectors, half = [builder.load(start, align=4) for start in rows(0, *values[2:])], LANES // 2
-        riffle = [j // 2 + j % 2 * LANES for j in range(LANES)]
-        for _ in range(half.bit_length()):  # each riffle moves one bit from a row's number to a column's
+        vectors = [builder.load(start, align=4) for start in rows(0, *values[2:])]
+        for bit in (1 << place for place in range(SIDE.bit_length() - 1)):
+            # Each round swaps one bit of a row's number with that of a column's.
+            low = [j + (SIDE - bit) * bool(j & bit) for j in range(SIDE)]
             vectors = [
-                shuffled(builder, vectors[r], vectors[r + half], [place + shift for place in riffle])
-                for r in range(half)
-                for shift in (0, half)
+                shuffled(builder, vectors[r & ~bit], vectors[r | bit], [j + (r & bit) for j in low])
+                for r in range(SIDE)
             ]
         for vector, start in zip(vectors, rows(1, values[3], values[2]), strict=True):
             builder.store(vector, start, align=4)
@@ -160,11 +172,12 @@ def _turn(typing: Any, source: Any, target: Any, row: Any, column: Any) -> Any:
 def transpose(source: Matrix, target: Matrix) -> None:
     """target = source'."""
     height, width = source.shape
-    if min(height, width) < LANES:
+    if min(height, width) < SIDE:
         for i in range(height):
             for j in range(width):
                 target[j, i] = source[i, j]
         return
-    for j in range(0, width, LANES):
-        for i in range(0, height, LANES):  # the last squares overlap their neighbours
-            _turn(source, target, min(i, height - LANES), min(j, width - LANES))
+    for top in range(0, height, LANES):  # so that whole lines of the cache are written at once
+        for j in range(0, width, SIDE):
+            for i in range(top, min(top + LANES, height), SIDE):  # the last squares overlap their neighbours
+                _turn(source, target, min(i, height - SIDE), min(j, width - SIDE))

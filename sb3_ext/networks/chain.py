@@ -9,6 +9,7 @@ import numpy as np
 from sb3_ext.compiled.calls import address_of, borrowed, call, caster
 from sb3_ext.compiled.dense import add_to, copy_columns
 from sb3_ext.compiled.jit import Cube, F, IndexCube, IndexTable, Indices, Matrix, inlined, part
+from sb3_ext.compiled.scratch import empty_matrix, rewind_scratch, scratch_mark, zero_matrix
 from sb3_ext.compiled.structs import Struct
 from sb3_ext.compiled.table import RowTable, count_missing
 from sb3_ext.networks.heads.dimensions import Head
@@ -89,16 +90,16 @@ def run_back(layers: IndexTable, ids: Indices, tape: Tape, start: int, dy: Matri
 
 @part
 def forward(chain: Chain, ids: Indices, memory: Matrix, keeps_tape: bool) -> tuple[Cube, Tape]:
-    """Q, shaped (batch, estimates, outputs), and the tape of the trunk and then of each branch."""
-    tape, n, n_branches = (
-        [memory[: len(ids)] if chain.core >= 0 else np.empty((len(ids), 0), F)],
-        len(ids),
-        len(chain.branches),
-    )
+    """Q, shaped (batch, estimates, outputs), and the tape of the trunk and then of any branch that is kept.
+
+    The tape is of scratch matrices.
+    """
+    n, n_branches = len(ids), len(chain.branches)
+    tape = [memory[:n] if chain.core >= 0 else empty_matrix(n, 0)]
     run(chain.trunk, ids, tape)
-    shared, values = tape[-1], tape[-1]
+    shared, values, mark = tape[-1], tape[-1], scratch_mark()
     for k in range(n_branches):
-        tape.append(np.empty((n, shared.shape[1] // n_branches), F) if chain.splits else shared)
+        tape.append(empty_matrix(n, shared.shape[1] // n_branches) if chain.splits else shared)
         if chain.splits:
             copy_columns(shared, k * tape[-1].shape[1], tape[-1], 0, tape[-1].shape[1])
         run(chain.branches[k], ids, tape)
@@ -108,20 +109,35 @@ def forward(chain: Chain, ids: Indices, memory: Matrix, keeps_tape: bool) -> tup
         copy_columns(tape[-1], 0, values, k * n_outputs, n_outputs)
         while not keeps_tape and len(tape) > len(chain.trunk) + 1:  # so that memory in the cache is reused
             tape.pop()
+            rewind_scratch(mark)
     return values.reshape((n, n_branches, values.shape[1] // n_branches)), tape
+
+
+@part
+def estimates(chain: Chain, ids: Indices, memory: Matrix) -> Cube:
+    """``forward``'s Q alone."""
+    mark = scratch_mark()
+    values = forward(chain, ids, memory, False)[0]
+    rewind_scratch(mark)
+    return values
 
 
 @part
 def backward(chain: Chain, ids: Indices, tape: Tape, slopes: Cube) -> None:
     """Add to the gradients, given the loss's slopes by the first rows of ``forward``'s Q."""
     (n, n_branches, n_outputs), n_shared = slopes.shape, len(chain.trunk)
-    shared, flat = np.zeros((n, tape[n_shared].shape[1]), F), slopes.reshape((n, n_branches * n_outputs))
+    shared, flat = zero_matrix(n, tape[n_shared].shape[1]), slopes.reshape((n, n_branches * n_outputs))
+    mark = scratch_mark()
     for k in range(n_branches):
-        dy = np.empty((n, n_outputs), F)
+        dy = empty_matrix(n, n_outputs)
         copy_columns(flat, k * n_outputs, dy, 0, n_outputs)
         dx = run_back(chain.branches[k], ids, tape, n_shared + 1 + k * (chain.branches.shape[1] + 1), dy)
+        if n_branches == 1:
+            shared = dx
+            break
         if chain.splits:
             copy_columns(dx, 0, shared, k * dx.shape[1], dx.shape[1])
         else:
             add_to(shared, dx)
+        rewind_scratch(mark)
     run_back(chain.trunk, ids, tape, 0, shared)

@@ -54,12 +54,13 @@ class Walk:
 
     def twins(self, layers: Iterable[nn.Module]) -> list[Twin]:
         """Those of the next layers."""
-        twins = []
+        twins: list[Twin] = []
         for layer in layers:
             if type(layer) is nn.Sequential:
                 twins += self.twins(layer)
             elif type(layer) in TWINS and (twin := self._twin(layer)):
-                twins.append(twin)
+                if not (twins and twins[-1].absorbs(twin)):
+                    twins.append(twin)
                 is_first = self.site.is_first and not list(layer.parameters())
                 self.site = replace(self.site, is_first=is_first, **twin.changes)
             elif type(layer) not in TWINS or not self.lacking:  # past a gap, the sizes are unknown
@@ -69,7 +70,10 @@ class Walk:
     def encode(self, space: Any, scaler: nn.Module, extractor: nn.Module) -> list[Twin]:
         """Start at the observations, and go through ``extractor``."""
         is_flat = only_flattens(extractor)
-        flattener = extractor if is_flat and type(extractor) is DictExtractor else None
+        is_reordered = (
+            is_flat and type(extractor) is DictExtractor and extractor.names != sorted(extractor.names)
+        )
+        flattener = extractor if is_reordered else None
         features = FeatureRows(self.site.tables, scaler, flattener, spaces.flatdim(space))
         self.site = replace(self.site, features=features)
         if is_flat:

@@ -69,18 +69,18 @@ def merge_rows(batch: Batch) -> None:
 
     One pass of a network then serves an observation however often it occurs.
     """
-    ids, n, count = batch.ids, len(batch.rows), 0
-    places = np.full(4 * n, -1, np.int64)
-    for i in range(2 * n):
-        rows = batch.rows if i < n else batch.next_rows
-        own = rows[i % n]
-        slot = own % len(places)
-        while places[slot] >= 0 and not (batch.merges and ids[places[slot]] == own):
-            slot = (slot + 1) % len(places)
-        if places[slot] < 0:
-            places[slot], ids[count] = count, own
-            count += 1
-        rows[i % n] = places[slot]
-        if i == n - 1:
-            batch.n_acted = count
+    ids, size, count = batch.ids, 64, 0
+    while size < 8 * len(batch.rows):
+        size *= 2
+    places = np.zeros(size, np.int32)  # counted from 1
+    for side in range(2):
+        rows, batch.n_acted = batch.next_rows if side else batch.rows, count
+        for i, own in enumerate(rows):
+            slot = own >> 1 & size - 1  # hindsight's are all odd
+            while places[slot] and not (batch.merges and ids[places[slot] - 1] == own):
+                slot = slot + 1 & size - 1
+            if not places[slot]:
+                places[slot], ids[count] = count + 1, own
+                count += 1
+            rows[i] = places[slot] - 1
     batch.n_ids = count

@@ -139,10 +139,10 @@ class ScaledValue(Value):
                 self.tune()
         scale_task_batch(self.objective, self.experience.ring, batch)
 
-    def update(self, batch_size: int) -> float:
+    def prepare(self, batch_size: int) -> bool:
         if self.hindsight and not self.scale.unit:  # only another goal may have paid yet
             self.fill(self.new_batch(batch_size))
-        return super().update(batch_size) if self.scale.unit else 0.0  # until then there is nothing to learn
+        return bool(self.scale.unit) and super().prepare(batch_size)
 
     def after_update(self, n_updates: int) -> None:
         """Forget what is no longer borne out: a long observation has many entries to overfit to."""

@@ -89,12 +89,29 @@ class Value(Part):
         batch.merges = self.learner.can_merge_rows
         return batch
 
-    def update(self, batch_size: int) -> float:
-        """One gradient step. Returns the mean loss."""
+    def prepare(self, batch_size: int) -> bool:
+        """Fill ``batch`` for the learner's next step. Returns whether there is anything to learn."""
         if len(self.batch.indices) != batch_size:
             self.batch = self.new_batch(batch_size)
         self.fill(self.batch)
+        return True
+
+    def update(self, batch_size: int) -> float:
+        """One gradient step. Returns the mean loss."""
+        if not self.prepare(batch_size):
+            return 0.0
         return self.learner.update(self.batch, self.backup, self.config.max_grad_norm)
+
+    def update_beside(self, other: "Value", batch_size: int) -> list[float]:
+        """The same for both, this one's on any second core. Returns the other's loss, and then its own."""
+        if not self.prepare(batch_size):
+            return [other.update(batch_size), 0.0]
+        self.learner.start_update(self.batch, self.backup, self.config.max_grad_norm)
+        try:
+            loss = other.update(batch_size)
+        finally:
+            own = self.learner.finish_update()
+        return [loss, own]
 
     def after_update(self, n_updates: int) -> None:
         """Update number ``n_updates`` has been made."""

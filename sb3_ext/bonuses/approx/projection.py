@@ -21,23 +21,28 @@ from sb3_ext.compiled.jit import (
     IndexTable,
     Indices,
     Matrix,
+    U,
     Vector,
     deferred,
     in_place,
     kernel,
     part,
 )
-from sb3_ext.compiled.lanes import LANES, load, store, sum_of, zeros
+from sb3_ext.compiled.lanes import LANES, lane, load, permutation, store, sum_of, zeros
+from sb3_ext.compiled.scratch import clear_scratch, empty_matrix, rewind_scratch, scratch_mark, zero_matrix
 from sb3_ext.compiled.sparse import add_outer_products, gram_of, input_product, squared_lengths
 from sb3_ext.compiled.structs import Struct
 from sb3_ext.compiled.table import RowTable, rows_of
 from sb3_ext.networks.chain import Chain, Tape, run, step_back
 
-TINY, U = F(1e-20), np.uint64
+TINY = F(1e-20)
 # Projecting pairs together takes time with the cube of their number.
 MAX_PAIRS = 32
 # The columns of ``linears``.
 PLACE, N_IN, N_OUT, START = range(4)
+# With k = 4, which is the default, these put each of four signals beside its terms, and add the terms up.
+_FIRST, _SECOND, _THIRD, _FOURTH = (permutation([at + j // 4 for j in range(LANES)]) for at in (0, 4, 8, 12))
+_BY_EIGHT, _BY_FOUR = (permutation([(j + shift) % LANES for j in range(LANES)]) for shift in (8, 4))
 
 
 class Projection(Struct):
@@ -63,7 +68,9 @@ def _block(projection: Projection, layer: int) -> Matrix:
 
 @part
 def _tape(chain: Chain, ids: Indices) -> Tape:
-    tape = [np.empty((len(ids), 0), F)]
+    """It clears the scratch matrices."""
+    clear_scratch()
+    tape = [empty_matrix(len(ids), 0)]
     run(chain.trunk, ids, tape)
     return tape
 
@@ -71,14 +78,14 @@ def _tape(chain: Chain, ids: Indices) -> Tape:
 @deferred
 def encoding(chain: Chain, ids: Indices) -> Matrix:
     """What a chain's trunk makes of these observations."""
-    return _tape(chain, ids)[-1]
+    return _tape(chain, ids)[-1].copy()
 
 
 @part
 def _signals(projection: Projection, ids: Indices, tape: Tape, actions: Indices) -> Tape:
     """For each linear layer but the last, the slopes of each row's action by that layer's outputs."""
     trunk, places, weight = projection.chain.trunk, projection.linears[:, PLACE], projection.last_weight
-    dy = np.empty((len(actions), weight.shape[1] * (len(places) > 1)), F)
+    dy = empty_matrix(len(actions), weight.shape[1] * (len(places) > 1))
     for i in range(len(actions)):
         for j in range(0, dy.shape[1], LANES):
             store(dy, (i, j), load(weight, (actions[i], j)))
@@ -108,14 +115,17 @@ def _add_errors(signals: Matrix, product: Matrix, errors: Matrix) -> None:
     n_out, k, each = signals.shape[1], errors.shape[1], len(signals) // len(product)
     for i in range(len(signals)):
         own, terms = signals[i], product[i // each]
-        if k == 4:  # the default, whose short inner loop would not vectorise
-            a = b = c = d = F(0)
-            for j in range(n_out):
-                at = U(4) * U(j)
-                a, b = a + own[j] * terms[at], b + own[j] * terms[at + U(1)]
-                c, d = c + own[j] * terms[at + U(2)], d + own[j] * terms[at + U(3)]
-            errors[i, 0], errors[i, 1] = errors[i, 0] + a, errors[i, 1] + b
-            errors[i, 2], errors[i, 3] = errors[i, 2] + c, errors[i, 3] + d
+        if k == 4:
+            a = b = zeros()
+            for j in range(0, n_out, LANES):
+                four, at = load(own, j), 4 * j
+                a += load(terms, at) * _FIRST(four) + load(terms, at + LANES) * _SECOND(four)
+                b += load(terms, at + 2 * LANES) * _THIRD(four) + load(terms, at + 3 * LANES) * _FOURTH(four)
+            a += b
+            a += _BY_EIGHT(a)
+            a += _BY_FOUR(a)
+            errors[i, 0], errors[i, 1] = errors[i, 0] + lane(a, 0), errors[i, 1] + lane(a, 1)
+            errors[i, 2], errors[i, 3] = errors[i, 2] + lane(a, 2), errors[i, 3] + lane(a, 3)
             continue
         for j in range(n_out):
             piece = terms[j * k :]
@@ -137,7 +147,7 @@ def _squares(rows: Matrix) -> Vector:
 
 @part
 def _repeated(rows: Matrix, count: int) -> Matrix:
-    copies = np.empty((len(rows) * count, rows.shape[1]), F)
+    copies = empty_matrix(len(rows) * count, rows.shape[1])
     for i in range(len(rows)):
         for copy in range(i * count, (i + 1) * count):
             for j in range(0, rows.shape[1], LANES):
@@ -161,9 +171,9 @@ def signed_errors(projection: Projection, ids: Indices) -> Cube:
         if projection.reads_rows and not layer:
             of_inputs = squared_lengths(rows_of(projection.table, ids))
         if layer < len(signals):
-            _add_errors(
-                signals[layer], _product(projection, ids, tape, layer, _block(projection, layer)), errors
-            )
+            mark, block = scratch_mark(), _block(projection, layer)
+            _add_errors(signals[layer], _product(projection, ids, tape, layer, block), errors)
+            rewind_scratch(mark)
             of_signals = _squares(signals[layer])
         for row, action in np.ndindex(len(ids), n_actions):
             squares[row * n_actions + action] += (of_inputs[row] + 1) * of_signals[row * n_actions + action]
@@ -171,7 +181,7 @@ def signed_errors(projection: Projection, ids: Indices) -> Cube:
         factor = F(1) / np.sqrt(squares[i] + TINY)
         for e in range(projection.k):
             errors[i, e] *= factor
-    return errors.reshape((len(ids), n_actions, projection.k))
+    return errors.copy().reshape((len(ids), n_actions, projection.k))
 
 
 @kernel
@@ -204,7 +214,7 @@ def _solve(matrix: Matrix, right: Matrix) -> Matrix:
 @part
 def _narrowed(whole: Matrix, actions: Indices, k: int) -> tuple[Matrix, Matrix]:
     """The last block's columns for these actions, and the signals for that narrower block."""
-    block, signals = np.empty((len(whole), len(actions) * k), F), np.zeros((len(actions), len(actions)), F)
+    block, signals = empty_matrix(len(whole), len(actions) * k), zero_matrix(len(actions), len(actions))
     for i in range(len(actions)):
         place = len(actions) - 1
         while actions[place] != actions[i]:  # an action's last place stands for it
@@ -225,10 +235,10 @@ def _project(projection: Projection, ids: Indices, actions: Indices) -> None:
     whole = blocks[-1]
     blocks[-1], of_last = _narrowed(whole, actions, k)
     signals.append(of_last)
-    errors, gram = np.zeros((n, k), F), np.zeros((n, n), F)
+    errors, gram = zero_matrix(n, k), zero_matrix(n, n)
     for layer, s in enumerate(signals):
         _add_errors(s, _product(projection, ids, tape, layer, blocks[layer]), errors)
-        x, of_inputs, of_signals = tape[linears[layer, PLACE]], np.empty_like(gram), np.empty_like(gram)
+        x, of_inputs, of_signals = tape[linears[layer, PLACE]], empty_matrix(n, n), empty_matrix(n, n)
         times_transposed(s, s, of_signals)
         if projection.reads_rows and not layer:
             of_inputs = gram_of(rows_of(projection.table, ids), linears[0, N_IN])
@@ -243,10 +253,11 @@ def _project(projection: Projection, ids: Indices, actions: Indices) -> None:
     shares = _solve(gram, errors)
     for layer, s in enumerate(signals):
         block = blocks[layer]
-        outer = np.empty((n, block.shape[1]), F)
-        for i, j in np.ndindex(s.shape):
-            for e in range(k):
-                outer[i, j * k + e] = -s[i, j] * shares[i, e]
+        outer = empty_matrix(n, block.shape[1])
+        for i, e in np.ndindex(n, k):
+            share = -shares[i, e]
+            for j in range(s.shape[1]):
+                outer[U(i), U(j * k + e)] = s[U(i), j] * share
         add_column_sums(outer, block[-1])
         if projection.reads_rows and not layer:
             unused = np.empty(len(block) - 1, np.bool_)

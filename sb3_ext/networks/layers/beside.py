@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from sb3_ext.compiled.dense import copy_columns
 from sb3_ext.compiled.jit import IndexTable, Indices, Matrix, part
 from sb3_ext.compiled.scratch import empty_matrix
@@ -36,7 +34,7 @@ def forward(beside: Beside, ids: Indices, x: Matrix) -> Matrix:
 @part
 def backward(beside: Beside, ids: Indices, x: Matrix, y: Matrix, dy: Matrix) -> Matrix:
     tape = _inner_tape(beside, ids)
-    slopes = np.empty_like(tape[-1])
+    slopes = empty_matrix(*tape[-1].shape)
     copy_columns(dy, 0, slopes, 0, slopes.shape[1])
     run_back(beside.layers, ids, tape, 0, slopes)
     return x  # nothing needs the memory's slopes

@@ -18,13 +18,14 @@ from sb3_ext.compiled.jit import (
     IndexTable,
     Indices,
     Matrix,
+    U,
     Vector,
     in_place,
     inlined,
     part,
 )
 from sb3_ext.compiled.lanes import LANES, differ, load, store, zeros
-from sb3_ext.compiled.sparse import Rows, U
+from sb3_ext.compiled.sparse import Rows
 from sb3_ext.compiled.structs import Struct
 from sb3_ext.compiled.table import RowTable, rows_of
 from sb3_ext.compiled.tiles import add_gathered_product, transpose

@@ -9,6 +9,7 @@ from torch import nn
 
 from sb3_ext.compiled.dense import add_to, copy_columns
 from sb3_ext.compiled.jit import F, IndexTable, Indices, Matrix, Vector, part
+from sb3_ext.compiled.scratch import empty_matrix, zero_matrix
 from sb3_ext.compiled.structs import Struct
 from sb3_ext.networks.chain import Tape, run, step_back
 from sb3_ext.networks.layers.linear import InputLinear
@@ -25,6 +26,8 @@ AVERAGING_SPANS, TURNING_SPANS, PEAK_SPANS = (0.3, 300), (2, 30), (10, 3000)
 GAIN = 2.0
 # The gate is a sigmoid whose exponential is (1 + x / 32)^32, which vectorises. It is flat past this.
 STEEPEST = 12.0
+# A twin that learns keeps the gating of so many rows from one pass to the other.
+KEPT_ROWS = 256
 
 
 def gates_of(u: th.Tensor) -> th.Tensor:
@@ -86,14 +89,15 @@ class Recurrent(Struct):
     n_actions: int
     turns: Matrix
     gains: Vector
+    kept: Matrix
 
 
 @part
-def _inner_tape(core: Recurrent, ids: Indices, x: Matrix) -> Tape:
-    """It ends with h, and then each unit's u and c."""
-    tape = [np.empty((len(x), x.shape[1] - SIZE - 1), F)]
+def _inner_tape(core: Recurrent, ids: Indices, x: Matrix, n_layers: int) -> Tape:
+    """With all the layers it ends with h, and then each unit's u and c."""
+    tape = [empty_matrix(len(x), x.shape[1] - SIZE - 1)]
     copy_columns(x, 0, tape[0], 0, tape[0].shape[1])
-    run(core.layers, ids, tape)
+    run(core.layers[:n_layers], ids, tape)
     return tape
 
 
@@ -108,7 +112,7 @@ def _turn(core: Recurrent, values: Vector, sign: float) -> None:
 @part
 def _unroll(core: Recurrent, x: Matrix, gating: Matrix) -> tuple[Matrix, Matrix, Matrix]:
     """Each row's gates, its old carry after turning, and its new carry."""
-    gates, olds, news = np.empty((len(x), SIZE), F), np.empty((len(x), SIZE), F), np.empty((len(x), SIZE), F)
+    gates, olds, news = empty_matrix(len(x), SIZE), empty_matrix(len(x), SIZE), empty_matrix(len(x), SIZE)
     carry_at = x.shape[1] - SIZE - 1
     for i in range(len(x)):
         g, old, new, u, c = gates[i], olds[i], news[i], gating[i], gating[i, SIZE:]
@@ -133,9 +137,10 @@ def _unroll(core: Recurrent, x: Matrix, gating: Matrix) -> tuple[Matrix, Matrix,
 
 @part
 def forward(core: Recurrent, ids: Indices, x: Matrix) -> Matrix:
-    tape, gains = _inner_tape(core, ids, x), core.gains
+    tape, gains = _inner_tape(core, ids, x, len(core.layers)), core.gains
+    copy_columns(tape[-1], 0, core.kept[: len(x)], 0, 2 * SIZE)
     hidden, carries = tape[-2], _unroll(core, x, tape[-1])[2]
-    y = np.empty((len(x), hidden.shape[1] + SIZE), F)
+    y = empty_matrix(len(x), hidden.shape[1] + SIZE)
     copy_columns(hidden, 0, y, 0, hidden.shape[1])
     for i in range(len(x)):
         own = y[i, hidden.shape[1] :]
@@ -147,12 +152,8 @@ def forward(core: Recurrent, ids: Indices, x: Matrix) -> Matrix:
 @part
 def _gating_slopes(core: Recurrent, x: Matrix, gating: Matrix, dy: Matrix) -> Matrix:
     """Back along each sequence. A row's link is to an earlier row."""
-    gains = core.gains
-    (gates, olds, _), slopes, later = (
-        _unroll(core, x, gating),
-        np.empty_like(gating),
-        np.zeros((len(x) + 1, SIZE), F),
-    )
+    gains, (gates, olds, _) = core.gains, _unroll(core, x, gating)
+    slopes, later = empty_matrix(*gating.shape), zero_matrix(len(x) + 1, SIZE)
     for i in range(len(x) - 1, -1, -1):
         g, old, u, c, du, dc = gates[i], olds[i], gating[i], gating[i, SIZE:], slopes[i], slopes[i, SIZE:]
         own, back = dy[i, dy.shape[1] - SIZE :], later[i + 1]
@@ -172,14 +173,17 @@ def _gating_slopes(core: Recurrent, x: Matrix, gating: Matrix, dy: Matrix) -> Ma
 
 @part
 def backward(core: Recurrent, ids: Indices, x: Matrix, y: Matrix, dy: Matrix) -> Matrix:
-    tape, last = _inner_tape(core, ids, x), len(core.layers) - 1
+    last, is_kept = len(core.layers) - 1, len(x) <= len(core.kept)
+    tape = _inner_tape(core, ids, x, last if is_kept else last + 1)
+    if is_kept:
+        tape.append(core.kept[: len(x)])
     slopes = step_back(core.layers[last], ids, tape[-2], tape[-1], _gating_slopes(core, x, tape[-1], dy))
-    direct = np.empty_like(slopes)
+    direct = empty_matrix(*slopes.shape)
     copy_columns(dy, 0, direct, 0, direct.shape[1])
     add_to(slopes, direct)
     for place in range(last - 1, -1, -1):
         slopes = step_back(core.layers[place], ids, tape[place], tape[place + 1], slopes)
-    dx = np.zeros_like(x)
+    dx = zero_matrix(*x.shape)
     copy_columns(slopes, 0, dx, 0, slopes.shape[1])
     return dx
 
@@ -188,7 +192,9 @@ def twin(layer: Recurrence, site: Site) -> Twin | None:
     inside = replace(site, width=site.width - SIZE - 1)
     if (twins := site.twins_of([layer.hidden, layer.gating], inside)) is None:
         return None
-    core = Recurrent(n_actions=layer.n_actions)
+    core = Recurrent(
+        n_actions=layer.n_actions, kept=np.zeros((KEPT_ROWS * bool(site.gradients), 2 * SIZE), F)
+    )
     core.turns, core.gains = layer.turns.numpy(), layer.gains.numpy()
     changes = {"features": None, "width": layer.out_features}
     return Twin(core, forward, backward, changes, site.features, inner=twins)

@@ -6,8 +6,9 @@ A twin is a ``Struct`` and two parts, on matrices that have a row for each obser
     backward(struct, ids, x, y, dy) -> dx
 
 dy and dx are the loss's slopes by y and x. ``backward`` may overwrite dy, and adds to its parameters'
-gradients unless those are empty. A network's first x holds only its memory, if it has any: a layer that reads
-observations looks their rows up by id.
+gradients unless those are empty. It is given the first rows of the last ``forward``. Both may return scratch
+matrices. A network's first x holds only its memory, if it has any: a layer that reads observations looks
+their rows up by id.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -68,6 +69,7 @@ class Twin(NamedTuple):
     :param changes: to the ``Site``, for the next layer, such as its ``width``
     :param source: of any rows that it reads
     :param inner: the twins of any layers within it. Their addresses are put in its struct's ``layers``
+    :param absorbs: given the next layer's twin, whether this one has taken on its work
     """
 
     struct: Struct
@@ -76,3 +78,4 @@ class Twin(NamedTuple):
     changes: Mapping[str, Any] = {}
     source: RowSource | None = None
     inner: Sequence["Twin"] = ()
+    absorbs: Callable[["Twin"], bool] = lambda following: False

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from sb3_ext.values.learners.steps import Adam, Weights, adam_step, coasting, pack
+from sb3_ext.values.learners.steps import Adam, Weights, coasting, pack
 
 # Settings of Adam or RMSprop that the kernels do not have.
 VARIATIONS = ("weight_decay", "maximize", "amsgrad", "momentum", "centered")
@@ -41,12 +41,15 @@ class PackedAdam:
         self._optimizer, self._parameters, self._weights = optimizer, parameters, weights
         self._adam: Adam | None = None
         self._settings: tuple[float, ...] = ()
+        if optimizer.state.get(parameters[0]):  # binding moves the state, which later would look like a load
+            self._bind()
 
-    def step(self) -> None:
+    def tuned(self) -> Adam:
+        """With the optimiser's present settings. Ask only for a step."""
         adam, group = self._adam or self._bind(), self._optimizer.param_groups[0]
         if (settings := (float(group["lr"]), *group["betas"], group["eps"])) != self._settings:
             adam.rate, adam.beta1, adam.beta2, adam.eps = self._settings = settings
-        adam_step(self._weights, adam)
+        return adam
 
     def _bind(self) -> Adam:
         states, group, weights = self._optimizer.state, self._optimizer.param_groups[0], self._weights

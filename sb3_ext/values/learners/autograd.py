@@ -1,6 +1,6 @@
 """Forward passes and gradient steps for any network, by autograd."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -103,6 +103,13 @@ class Learner:
         self._descend(max_norm)
         return loss.item()
 
+    def start_update(self, batch: Batch, backup: Backup, max_norm: float) -> None:
+        """``update``, which may go on beside the caller until ``finish_update``."""
+        self._loss = self.update(batch, backup, max_norm)
+
+    def finish_update(self) -> float:
+        return self._loss
+
     def refresh(self) -> None:
         """Notice changes from outside."""
 
@@ -135,15 +142,11 @@ class Learner:
             old[needed] = passed(self.target, needed)
         return online, old
 
-    def _pull_back(self, gradients: Mapping[th.Tensor, th.Tensor | None]) -> None:
-        """Add the slope of the pull towards the anchors."""
-        for parameter, anchor in zip(self.parameters, self.anchors, strict=True) if self.pull else ():
-            if (gradient := gradients[parameter]) is not None:
-                gradient.add_(parameter.data - anchor, alpha=2 * self.pull)
-
     def _descend(self, max_norm: float) -> None:
-        """Step on the gradients that the parameters hold."""
-        self._pull_back({p: p.grad for p in self.parameters})
+        """Step on the gradients that the parameters hold, and on that of the pull towards any anchors."""
+        for parameter, anchor in zip(self.parameters, self.anchors, strict=True) if self.pull else ():
+            if parameter.grad is not None:
+                parameter.grad.add_(parameter.data - anchor, alpha=2 * self.pull)
         trained = [(p, p.grad) for p in self.parameters if p.grad is not None]
         clip_members_([members_first(self.online, p, gradient) for p, gradient in trained], max_norm)
         self.optimizer.step()

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch as th
 
+from sb3_ext.compiled.calls import address_of
+from sb3_ext.compiled.second_core import second_core
 from sb3_ext.networks.compile import compile_network
 from sb3_ext.networks.heads.dimensions import Head
 from sb3_ext.networks.layers.twin import Site
@@ -19,12 +21,14 @@ from sb3_ext.observations.rows import contents
 from sb3_ext.replay.batch import Backup, Batch
 from sb3_ext.values.learners.adam import PackedAdam, is_plain, wake_all_rows
 from sb3_ext.values.learners.autograd import Learner, follow
-from sb3_ext.values.learners.passes import Chains, core_outputs, loss_and_gradient, q_values
+from sb3_ext.values.learners.passes import Chains, core_outputs, q_values
 from sb3_ext.values.learners.rmsprop import PackedRMSprop
-from sb3_ext.values.learners.steps import Weights, clip, move_target
+from sb3_ext.values.learners.steps import Weights, move_target, pack
+from sb3_ext.values.learners.update import Update, is_ready, learn, learn_if_ready
 
 # The prior networks' values are remembered for this many observations, in up to 64 MB.
 MAX_PRIOR_SLOTS, MAX_PRIOR_VALUES = 2**19, 2**24
+_LEARN = address_of(learn)
 
 
 class CompiledLearner(Learner):
@@ -34,7 +38,7 @@ class CompiledLearner(Learner):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy's arrays would no longer be views, so it compiles its own when it is refreshed."""
-        views = "_compiled_for", "chains", "weights", "packed"
+        views = "_compiled_for", "chains", "weights", "packed", "job", "_given"
         return {name: value for name, value in vars(self).items() if name not in views}
 
     def refresh(self) -> None:
@@ -67,21 +71,44 @@ class CompiledLearner(Learner):
         return self.chains.online.head, self.chains.average.head
 
     def update(self, batch: Batch, backup: Backup, max_norm: float) -> float:
-        while (loss := loss_and_gradient(self.chains, batch, backup)) < 0:
-            self.chains.online.load(self.reader.of_ids(batch.ids[: batch.n_ids]))
-        weights = self.weights
-        if self.packed is None:
-            for parameter, own in weights.gradients.items():
+        job = self._job_for(batch, backup, max_norm)
+        while not learn_if_ready(job):
+            self._load(batch)
+        return self._concluded(job)
+
+    def start_update(self, batch: Batch, backup: Backup, max_norm: float) -> None:
+        job = self._job_for(batch, backup, max_norm)
+        if not is_ready(job):
+            self._load(batch)
+        second_core.start(_LEARN, job)
+
+    def finish_update(self) -> float:
+        second_core.finish()
+        return self._concluded(self.job)
+
+    def _job_for(self, batch: Batch, backup: Backup, max_norm: float) -> Update:
+        job, packed = self.job, self.packed
+        adam = packed.tuned() if type(packed) is PackedAdam else None
+        if (given := (batch, backup, max_norm, packed)) != self._given:
+            job.batch, job.backup, job.max_norm, self._given = batch, backup, max_norm, given
+            job.is_packed, job.has_adam = packed is not None, adam is not None
+            if adam is not None:
+                job.adam = adam
+        return job
+
+    def _load(self, batch: Batch) -> None:
+        self.chains.online.load(self.reader.of_ids(batch.ids[: batch.n_ids]))
+
+    def _concluded(self, job: Update) -> float:
+        """Take any step that the job has left. Returns its loss."""
+        if type(self.packed) is PackedRMSprop:
+            self.packed.step()
+        elif self.packed is None:
+            for parameter, own in self.weights.gradients.items():
                 parameter.grad = own if parameter.requires_grad else None
-            self._descend(max_norm)
-            weights.gradient[:] = 0
-            return loss
-        if self.pull:
-            self._pull_back(weights.gradients)
-            weights.touched[:] = True
-        clip(weights, max_norm)
-        self.packed.step()
-        return loss
+            self._descend(job.max_norm)
+            self.weights.gradient[:] = 0
+        return job.loss
 
     def update_target(self, tau: float) -> None:
         move_target(self.weights, tau)
@@ -91,7 +118,7 @@ class CompiledLearner(Learner):
         tensors = [parameter for network in networks for parameter in network.trained_parameters()]
         moments = [moment for state in self.optimizer.state.values() for moment in state.values()]
         return [
-            [tensor.data_ptr() for tensor in (*tensors, *moments) if th.is_tensor(tensor)],
+            [tensor.data_ptr() for tensor in (*tensors, *moments, *self.anchors) if th.is_tensor(tensor)],
             is_plain(self.optimizer, type(self.optimizer), self.parameters),
             contents(self.online.scaler, *(m for m in self.online.modules() if isinstance(m, Cells))),
         ]
@@ -122,3 +149,5 @@ class CompiledLearner(Learner):
             self.packed = PackedRMSprop(optimizer, self.parameters, weights)
         else:
             wake_all_rows(optimizer)
+        self.job = Update(chains=self.chains, weights=weights, anchors=pack([*self.anchors]), pull=self.pull)
+        self._given: tuple[Any, ...] = ()  # what the job was last told

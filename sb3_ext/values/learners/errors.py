@@ -2,7 +2,19 @@
 
 import numpy as np
 
-from sb3_ext.compiled.jit import Cube, F, FlagTable, Matrix, Single, inlined, part
+from sb3_ext.compiled.jit import (
+    Cube,
+    F,
+    FlagTable,
+    IndexTable,
+    Indices,
+    Matrix,
+    Single,
+    U,
+    in_place,
+    inlined,
+    part,
+)
 from sb3_ext.replay.batch import Backup, Batch
 from sb3_ext.values.learners.readings import (
     IS_NEXT_GREEDY,
@@ -34,26 +46,28 @@ def _steepness(value: Single, low: Single, high: Single) -> Single:
 
 
 @inlined
-def _taken(values: Cube, row: int, member: int, batch: Batch, i: int) -> Single:
+def _taken(values: Cube, row: int, member: int, actions: IndexTable, i: int) -> Single:
     """``targets.taken``, for the action of transition ``i``."""
-    actions, total = batch.actions, F(0)
-    for head in range(actions.shape[1]):
+    total = values[U(row), U(member), U(actions[U(i), 0])]
+    if actions.shape[1] == 1:
+        return total
+    for head in range(1, actions.shape[1]):
         total += values[row, member, actions[i, head]]
     return total / F(actions.shape[1])
 
 
 @inlined
 def _best(
-    values: Cube, chooser: Cube, row: int, member: int, batch: Batch, legal: FlagTable, i: int
+    values: Cube, chooser: Cube, row: int, member: int, heads: Indices, legal: FlagTable, i: int
 ) -> Single:
     """``targets.best_value``, among the actions that row ``i`` of ``legal`` allows."""
-    heads, total = batch.heads, F(0)
-    for head in range(len(heads) - 1):
-        top, value = F(-np.inf), F(np.nan)
-        for a in range(heads[head], heads[head + 1]):
-            is_better = legal[i, a] & (chooser[row, member, a] > top)
-            top = chooser[row, member, a] if is_better else top
-            value = values[row, member, a] if is_better else value
+    total, a = F(0), U(0)
+    for head in range(1, len(heads)):
+        top, value, end = F(-np.inf), F(np.nan), U(heads[U(head)])
+        while a < end:
+            score, own = chooser[U(row), U(member), a], values[U(row), U(member), a]
+            is_better = legal[U(i), a] & (score > top)
+            top, value, a = score if is_better else top, own if is_better else value, a + U(1)
         total += value
     return total / F(len(heads) - 1)
 
@@ -65,6 +79,7 @@ def optimistic_errors(online: Cube, old: Cube, batch: Batch, backup: Backup) -> 
     errors, later = np.empty((len(batch.rows), n_members), F), np.zeros(n_members, F)
     choosing, trace = online if backup.double_q else old, F(backup.trace)
     hopes, choices = np.empty((1, 1, n_outputs), F), np.empty((1, 1, n_outputs), F)
+    heads, actions = batch.heads, batch.actions
     for i in range(len(errors) - 1, -1, -1):
         row, after = batch.rows[i], batch.next_rows[i]
         for k in range(n_members):
@@ -73,36 +88,35 @@ def optimistic_errors(online: Cube, old: Cube, batch: Batch, backup: Backup) -> 
                 choices[0, 0, a] = choosing[after, k, a] + batch.optimism[i, a]
             for head in range(batch.actions.shape[1] if batch.follows[i] else 0):
                 a = batch.actions[i + 1, head]
-                hopes[0, 0, a] += trace * (later[k] - _taken(old, after, k, batch, i + 1))
-                choices[0, 0, a] += trace * (later[k] - _taken(choosing, after, k, batch, i + 1))
-            value = _best(hopes, choices, 0, 0, batch, batch.next_legal, i)
+                hopes[0, 0, a] += trace * (later[k] - _taken(old, after, k, actions, i + 1))
+                choices[0, 0, a] += trace * (later[k] - _taken(choosing, after, k, actions, i + 1))
+            value = _best(hopes, choices, 0, 0, heads, batch.next_legal, i)
             later[k] = batch.rewards[i, k] + batch.discounts[i] * value
-            gap = _best(old, old, row, k, batch, batch.legal, i) - _taken(old, row, k, batch, i)
-            errors[i, k] = _taken(online, row, k, batch, i) - (later[k] - F(backup.advantage_coef) * gap)
+            gap = _best(old, old, row, k, heads, batch.legal, i) - _taken(old, row, k, actions, i)
+            errors[i, k] = _taken(online, row, k, actions, i) - (later[k] - F(backup.advantage_coef) * gap)
     return errors
+
+
+@in_place
+def _read(online: Cube, old: Cube, choosing: Cube, batch: Batch, readings: Cube) -> None:
+    heads, actions, legal, next_legal = batch.heads, batch.actions, batch.legal, batch.next_legal
+    for i in range(len(batch.rows)):
+        row, after, follows = batch.rows[i], batch.next_rows[i], batch.follows[i]
+        for k in range(online.shape[1]):
+            readings[OWN, i, k] = _taken(online, row, k, actions, i)
+            readings[PAST, i, k] = _taken(old, row, k, actions, i)
+            readings[OWN_BEST, i, k] = _best(online, online, row, k, heads, legal, i)
+            readings[PAST_BEST, i, k] = _best(old, old, row, k, heads, legal, i)
+            readings[NEXT_BEST, i, k] = value = _best(old, choosing, after, k, heads, next_legal, i)
+            is_greedy = follows and _taken(old, after, k, actions, i + 1) >= value - TIE * abs(value)
+            readings[IS_NEXT_GREEDY, i, k] = is_greedy
 
 
 @part
 def read(online: Cube, old: Cube, batch: Batch, double_q: bool) -> Cube:
     """``targets.read``, for a network without a head."""
-    readings, choosing = (
-        np.zeros((N_READINGS, len(batch.rows), online.shape[1]), F),
-        online if double_q else old,
-    )
-    for i in range(len(batch.rows)):
-        row, after = batch.rows[i], batch.next_rows[i]
-        for k in range(online.shape[1]):
-            readings[OWN, i, k], readings[PAST, i, k] = (
-                _taken(online, row, k, batch, i),
-                _taken(old, row, k, batch, i),
-            )
-            readings[OWN_BEST, i, k] = _best(online, online, row, k, batch, batch.legal, i)
-            readings[PAST_BEST, i, k] = _best(old, old, row, k, batch, batch.legal, i)
-            readings[NEXT_BEST, i, k] = value = _best(old, choosing, after, k, batch, batch.next_legal, i)
-            if batch.follows[i]:
-                readings[IS_NEXT_GREEDY, i, k] = _taken(old, after, k, batch, i + 1) >= value - TIE * abs(
-                    value
-                )
+    readings = np.empty((N_READINGS, len(batch.rows), online.shape[1]), F)
+    _read(online, old, online if double_q else old, batch, readings)
     return readings
 
 
@@ -119,12 +133,11 @@ def unbiased_errors(readings: Cube, batch: Batch, backup: Backup) -> Matrix:
         for k in range(n_members):
             value, past, own = readings[NEXT_BEST, i, k], readings[PAST, i, k], readings[OWN, i, k]
             later = min(max(value, F(backup.low)), F(backup.high))
-            if batch.follows[i] and batch.masks[i + 1, k] > 0:
-                if readings[IS_NEXT_GREEDY, i, k]:
-                    later += F(backup.trace) * surprises[k]
-                else:
-                    later += F(backup.cut_trace) * surprises[k]
-                    later += F(backup.imitation * (k == backup.hurried)) * max(targets[k] - value, F(0))
+            if batch.follows[i]:  # the rest is a toss of a coin, which is quicker without a branch
+                imitated = F(backup.imitation * (k == backup.hurried)) * max(targets[k] - value, F(0))
+                traced, cut = F(backup.trace) * surprises[k], F(backup.cut_trace) * surprises[k] + imitated
+                extra = traced if readings[IS_NEXT_GREEDY, i, k] else cut
+                later += extra if batch.masks[i + 1, k] > 0 else F(0)
             wanted = batch.rewards[i, k] + batch.discounts[i] * later
             targets[k] = wanted = wanted - batch.costs[i] * F(k == backup.hurried) * max(wanted, F(0))
             past_gap, gap = readings[PAST_BEST, i, k] - past, readings[OWN_BEST, i, k] - own

@@ -4,8 +4,9 @@ import numpy as np
 
 from sb3_ext.compiled.jit import Cube, F, Indices, Matrix, Single, in_place, kernel, part
 from sb3_ext.compiled.lanes import LANES, load, store
+from sb3_ext.compiled.scratch import clear_scratch
 from sb3_ext.compiled.structs import Struct
-from sb3_ext.networks.chain import Chain, backward, forward, is_loaded, run
+from sb3_ext.networks.chain import Chain, backward, estimates, forward, is_loaded, run
 from sb3_ext.replay.batch import Backup, Batch
 from sb3_ext.values.learners.errors import loss_and_slopes, optimistic_errors, read, spread, unbiased_errors
 from sb3_ext.values.learners.readings import read_through, spread_through
@@ -42,7 +43,7 @@ def _prior_values(chains: Chains, ids: Indices, memory: Matrix) -> Cube:
     """p never changes, so only the rows that are not remembered need a pass."""
     known, (n_slots, n_members, n_outputs) = chains.prior_ids, chains.prior_values.shape
     if not n_slots:
-        return forward(chains.prior, ids, memory, False)[0]
+        return estimates(chains.prior, ids, memory)
     size = n_members * n_outputs
     values, remembered = np.empty((len(ids), size), F), chains.prior_values.reshape((n_slots, size))
     places, new_ids, count = np.empty_like(ids), np.empty_like(ids), 0
@@ -53,7 +54,7 @@ def _prior_values(chains: Chains, ids: Indices, memory: Matrix) -> Cube:
             places[count], new_ids[count] = i, own
             count += 1
     if count:
-        new = forward(chains.prior, new_ids[:count], memory, False)[0].reshape((count, size))
+        new = estimates(chains.prior, new_ids[:count], memory).reshape((count, size))
         for row, own in enumerate(new_ids[:count]):
             known[own % n_slots] = own
             _copy(new, row, values, places[row])
@@ -66,7 +67,7 @@ def q_values(chains: Chains, ids: Indices, memory: Matrix, is_average: bool) -> 
     """f + prior_scale p, shaped (batch, estimates, outputs), or nothing until the rows are loaded."""
     if not is_loaded(chains.online, ids):
         return np.empty((0, 0, 0), F)
-    values = forward(chains.average if is_average else chains.online, ids, memory, False)[0]
+    values = estimates(chains.average if is_average else chains.online, ids, memory)
     if chains.prior_scale:
         _add_prior(values, _prior_values(chains, ids, memory), F(chains.prior_scale))
     return values
@@ -77,20 +78,22 @@ def core_outputs(chains: Chains, ids: Indices, memory: Matrix) -> Matrix:
     """Those of the average network, or nothing until the rows are loaded."""
     if not is_loaded(chains.online, ids):
         return np.empty((0, 0), F)
+    clear_scratch()
     tape = [memory]
     run(chains.average.trunk[: chains.average.core + 1], ids, tape)
-    return tape[-1]
+    return tape[-1].copy()
 
 
-@kernel
+@part
 def loss_and_gradient(chains: Chains, batch: Batch, backup: Backup) -> float:
-    """The mean loss, or -1 until the rows are loaded. It fills in the online network's gradient."""
+    """The mean loss. It fills in the online network's gradient. The rows must be loaded."""
+    clear_scratch()
     ids, memory = batch.ids[: batch.n_ids], batch.memory
-    if not is_loaded(chains.online, ids):
-        return -1.0
+    # The target goes first, so that both passes use the same piece of the processor's cache.
+    old = estimates(chains.target, ids, memory) if chains.has_target else np.empty((0, 0, 0), F)
     needs_all = backup.double_q or not chains.has_target
     online, tape = forward(chains.online, ids if needs_all else ids[: batch.n_acted], memory, True)
-    old = forward(chains.target, ids, memory, False)[0] if chains.has_target else online
+    old = old if chains.has_target else online
     if chains.prior_scale:
         fixed = _prior_values(chains, ids, memory)
         _add_prior(online, fixed, F(chains.prior_scale))

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch as th
 
 from sb3_ext.compiled.rmsprop import rmsprop_settings
@@ -15,7 +14,8 @@ class PackedRMSprop:
 
     def __init__(self, optimizer: th.optim.Optimizer, parameters: list[Any], weights: Weights) -> None:
         self._optimizer, self._parameters, self._weights = optimizer, parameters, weights
-        self._state: list[np.ndarray] = []
+        has_state = optimizer.state.get(parameters[0])  # see ``PackedAdam``
+        self._state = packed_state(optimizer, parameters, "square_avg") if has_state else []
 
     def step(self) -> None:
         self._state = self._state or packed_state(self._optimizer, self._parameters, "square_avg")

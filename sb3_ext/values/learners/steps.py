@@ -91,7 +91,17 @@ def _squared_length(weights: Weights) -> float:
     return float(sum_of(total))
 
 
-@kernel
+@in_place
+def pull_back(weights: Weights, anchors: Vector, pull: float) -> None:
+    """Add the slope of pull |values - anchors|^2."""
+    gradient, values, factor = weights.gradient, weights.values, F(2 * pull)
+    for j in range(len(gradient)):
+        gradient[j] += factor * (values[j] - anchors[j])
+    for row in range(len(weights.touched)):
+        weights.touched[row] = True
+
+
+@part
 def clip(weights: Weights, max_norm: float) -> None:
     """``autograd.clip_members_``. No member can be over the limit if all of them together are under it."""
     if _squared_length(weights) > max_norm**2:
@@ -142,7 +152,7 @@ def _adam(
         gradient[j] = 0
 
 
-@kernel
+@part
 def adam_step(weights: Weights, adam: Adam) -> None:
     """One step of Adam, which clears the gradient."""
     step = adam.counts[0] + F(1)
