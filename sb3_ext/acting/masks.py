@@ -137,20 +137,20 @@ class Masks(Saved):
 
     # predict
 
-    def for_predict(self, observations: Any, keys: list[bytes], given: Any, legal: np.ndarray) -> None:
+    def for_predict(self, observations: Any, given: Any, legal: np.ndarray) -> None:
         """Fill in ``legal`` from the masks that were ``given``, or the observations' own, or training's."""
         if given is not None:
-            legal[:] = self.layout.legal(given, len(keys), "action_masks")
+            legal[:] = self.layout.legal(given, len(legal), "action_masks")
         elif self.is_in_observation:
             # VecNormalize subtracts a mean that is under 1, so a legal action's entry stays positive.
-            legal[:] = self.layout.legal(observations[KEY] > 0, len(keys), OBSERVATION)
+            legal[:] = self.layout.legal(observations[KEY] > 0, len(legal), OBSERVATION)
         elif self.are_given:
-            self._recall_all(observations, keys, legal)
+            self._recall_all(observations, legal)
 
-    def _recall_all(self, observations: Any, keys: list[bytes], legal: np.ndarray) -> None:
-        seen, ids = self.seen, list[Any](map(id_of, keys))
+    def _recall_all(self, observations: Any, legal: np.ndarray) -> None:
+        seen, ids = self.seen, list[Any](map(id_of, self.reader.codec.encode(observations)))
         if self.is_normalised:
-            ids = seen.before_normalising(observations, len(keys), self.reader)
+            ids = seen.before_normalising(observations, len(legal), self.reader)
         known = [row for row, own in enumerate(ids) if own in seen]
         for row in known:
             legal[row] = self.recall(ids[row])

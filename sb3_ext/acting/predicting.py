@@ -8,7 +8,6 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.utils import obs_as_tensor
-from torch.utils._pytree import tree_map
 
 from sb3_ext.acting.actor import Actor, choose_greedily, choose_randomly, remember, repeats_of
 from sb3_ext.acting.candidates import Candidate, Evidence
@@ -18,7 +17,9 @@ from sb3_ext.acting.export import WholePolicy
 from sb3_ext.acting.mask_sources import KEY
 from sb3_ext.acting.masks import Masks
 from sb3_ext.compiled.hashing import Random
+from sb3_ext.networks.inference import Inference
 from sb3_ext.networks.memory import note_action, note_tries
+from sb3_ext.networks.q import EnsembleQNetwork
 from sb3_ext.observations.identity import id_of
 from sb3_ext.observations.inputs import to_device
 from sb3_ext.replay.denoise import Denoiser
@@ -42,9 +43,8 @@ def inspect(
 ) -> Any:
     """``function`` of the inputs of one observation or a batch, as an array."""
     policy.set_training_mode(False)
-    tensors, is_batch = policy.obs_to_tensor(observation)
-    if denoiser is not None:
-        tensors = obs_as_tensor(denoiser.arrays(_arrays(tensors)), policy.device)
+    arrays, is_batch = policy.obs_to_arrays(observation)
+    tensors = obs_as_tensor(arrays if denoiser is None else denoiser.arrays(arrays), policy.device)
     values = (
         function(preprocess_obs(tensors, policy.observation_space, policy.normalize_images)).cpu().numpy()
     )
@@ -65,6 +65,11 @@ class Predictor:
         self.policy, self.experience, self.masks, self.evidence = policy, experience, masks, evidence
         self.discovery, self._n_unclaimed = discovery, 0
         self._unclaimed: State | None = None  # what the last call returned, if it was given no state
+        # A call takes these out and puts them back, so that two threads never share one.
+        self._spare: dict[str, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_spare": {}}  # they hold addresses
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -82,56 +87,94 @@ class Predictor:
     def __call__(
         self, observation: Any, state: State | None, episode_start: Any, epsilon: float, action_masks: Any
     ) -> tuple[np.ndarray, State]:
-        policy, masks = self.policy, self.masks
-        policy.set_training_mode(False)
-        tensors, is_batch = policy.obs_to_tensor(observation)
-        keys = self.experience.buffer.codec.encode(arrays := _arrays(tensors))
+        policy, masks, candidate = self.policy, self.masks, self.evidence.choice()
+        arrays, is_batch = policy.obs_to_arrays(observation)
+        network, n_envs = (
+            policy.greedy_net,
+            len(next(iter(arrays.values())) if type(arrays) is dict else arrays),
+        )
         given = self._recovered(episode_start) if policy.memory and state is None else state
-        actor, memory = self._resumed(len(keys), given, episode_start)
-        candidate = self.evidence.choice()
-        is_carried, denoiser = candidate.avoids_repeats or policy.memory, self.experience.denoiser
-        actor.playing.repeat_penalties[:] = candidate.avoids_repeats and self.experience.config.repeat_penalty
+        actor, memory = (
+            self._actor(n_envs, network.width),
+            np.zeros((n_envs, network.memory_size), np.float32),
+        )
+        if given:
+            self._check(given, memory)
+        if is_carried := candidate.avoids_repeats or policy.memory:
+            self._resume(actor, memory, given, episode_start, arrays)
+        actor.playing.repeat_penalties.fill(
+            candidate.avoids_repeats and self.experience.config.repeat_penalty
+        )
         if not (given or _all_start(episode_start)):  # the caller may never give a state
             candidate = self.evidence.choice(has_state=False)
-        if is_carried:
-            actor.states[:] = [
-                id_of(key if denoiser is None else denoiser(key)) >> SPARE_BITS for key in keys
-            ]
-        masks.for_predict(arrays, keys, action_masks, actor.legal)
-        self._choose(actor, memory, candidate, tensors, epsilon)
-        for env in range(len(keys) if is_carried else 0):
+        masks.for_predict(arrays, action_masks, actor.legal)
+        self._choose(actor, network, memory, candidate, arrays, epsilon)
+        for env in range(n_envs if is_carried else 0):
             remember(actor, env)
         carried = (actor.trail, actor.lengths, memory) if is_carried else ()
         self._unclaimed = carried if state is None else None
         self._n_unclaimed = (self._n_unclaimed + 1) * (state is None)
-        actions = masks.layout.actions(actor.actions, actor.positions)
+        actions, self._spare["actor"] = masks.layout.actions(actor.actions, actor.positions), actor
         return actions if is_batch else actions[0, ...], carried
 
-    @th.no_grad()
+    def _actor(self, n_envs: int, width: int) -> Actor:
+        actor = self._spare.pop("actor", None)
+        if actor is None or actor.task_values.shape != (n_envs, 1, width):
+            actor = Actor(n_envs, self.masks.layout.heads, self.experience.random, 1)
+            actor.task_values = np.zeros((n_envs, 1, width), np.float32)
+            actor.playing.is_greedy.fill(True)
+        actor.legal.fill(True)
+        return actor
+
     def _choose(
-        self, actor: Actor, memory: np.ndarray, candidate: Candidate, tensors: Any, epsilon: float
+        self,
+        actor: Actor,
+        network: EnsembleQNetwork,
+        memory: np.ndarray,
+        candidate: Candidate,
+        arrays: Any,
+        epsilon: float,
     ) -> None:
         """Fill in the actions, and take this step into any memory."""
-        policy, envs = self.policy, range(len(actor.actions))
-        core = policy.q_net.core
+        envs, core = range(len(memory)), network.core if memory.shape[1] else None
         for env in envs if core else ():
             note_tries(memory[env], core.n_actions, repeats_of(actor, env))
-        given = tensors, to_device(memory, policy.device), candidate.is_hurried
-        network = policy.greedy_net
-        values, carries = network.step(*given) if core or network.head else (network(*given), None)
-        actor.task_values = np.ascontiguousarray(values.cpu().numpy()[:, None], np.float32)
-        if network.head:
-            actor.has_head, actor.greedy_head = True, network.head.twin()
+        inference = self._spare.pop("inference", None)
+        if inference is None or not inference.is_of(network):
+            inference = Inference(network)
+        if inference.takes(arrays, len(memory)):
+            if inference.has_new_last_layer() or self.policy.training:
+                self.policy.set_training_mode(False)  # which passes on a user's writes
+            values, carries = inference.step(arrays, memory, candidate.is_hurried)
+            head = inference.chain.head if inference.chain.has_head else None
+        else:
+            values, carries = self._step_in_torch(network, arrays, memory, candidate.is_hurried)
+            head = network.head and network.head.twin()
+        actor.task_values[:, 0] = values
+        if head:
+            actor.has_head, actor.greedy_head = True, head
         choose_greedily(actor)
+        self._spare["inference"] = inference
         if epsilon and np.random.rand() < epsilon:
             actor.random = Random(np.random.randint(2**31))  # training's own must not notice
             for env in envs:
                 choose_randomly(actor, env)
                 place_randomly(actor, env)
-        if carries is not None:
-            memory[:, -1 - core.carry_size : -1] = carries.cpu().numpy()
+        if core:
+            memory[:, -1 - core.carry_size : -1] = carries
             for env in envs:
                 note_action(memory[env], core.n_actions, actor.actions[env])
+
+    @th.no_grad()
+    def _step_in_torch(
+        self, network: EnsembleQNetwork, arrays: Any, memory: np.ndarray, is_hurried: bool
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """What ``Inference.step`` is the twin of."""
+        policy = self.policy
+        policy.set_training_mode(False)
+        given: Any = obs_as_tensor(arrays, policy.device), to_device(memory, policy.device), is_hurried
+        values, carries = network.step(*given) if network.core or network.head else (network(*given), None)
+        return values.cpu().numpy(), None if carries is None else carries.cpu().numpy()
 
     def _recovered(self, episode_start: Any) -> State | None:
         """A caller that says an episode goes on, but drops its state, gets the last call's."""
@@ -147,30 +190,31 @@ class Predictor:
         )
         return self._unclaimed if has_flags else None
 
-    def _resumed(self, n_envs: int, state: State | None, episode_start: Any) -> tuple[Actor, np.ndarray]:
-        """An actor that carries on from ``state``, with room for one more step, and its memory."""
-        heads, empty = self.masks.layout.heads, np.zeros((n_envs, self.policy.q_net.memory_size), np.float32)
-        fresh = np.zeros((n_envs, 0, len(heads)), np.int64), np.zeros(n_envs, np.int64), empty
-        if state and [_fixed_axes(part) for part in state] != [_fixed_axes(part) for part in fresh]:
+    def _check(self, state: State, memory: np.ndarray) -> None:
+        n_envs = len(memory)
+        wanted = [(n_envs, len(self.masks.layout.heads)), (n_envs, n_envs), memory.shape]
+        if [shape[:1] + shape[-1:] for shape in map(np.shape, state)] != wanted:
             raise ValueError(f"state must be None, or what predict last returned for these {n_envs} envs")
+
+    def _resume(
+        self, actor: Actor, memory: np.ndarray, state: State | None, episode_start: Any, arrays: Any
+    ) -> None:
+        """Carry on from ``state`` to these observations, in new arrays that have room for one more step."""
+        n_envs, denoiser = len(memory), self.experience.denoiser
         # A state that has been through JSON holds lists, or wider numbers.
-        trail, lengths, memory = map(np.asarray, state or fresh, (part.dtype for part in fresh))
-        if episode_start is not None:
+        lengths = np.array(state[1], np.int64) if state else np.zeros(n_envs, np.int64)
+        if state and episode_start is not None:
             lengths = np.where(np.ravel(episode_start), 0, lengths)
-        actor = Actor(n_envs, heads, self.experience.random, min(lengths.max() + 1, TRAIL_STEPS))
-        kept = trail[:, : actor.trail.shape[1]]
-        actor.trail[:, : kept.shape[1]], actor.lengths[:] = kept, lengths
-        actor.playing.is_greedy[:] = True
-        return actor, np.where(lengths[:, None] != 0, memory, empty)
+        room = min(max(lengths.tolist(), default=0) + 1, TRAIL_STEPS)
+        actor.lengths, actor.trail = lengths, np.zeros((n_envs, room, actor.trail.shape[2]), np.int64)
+        if state:
+            kept = np.asarray(state[0])[:, :room]
+            actor.trail[:, : kept.shape[1]] = kept
+        if state and memory.shape[1]:
+            np.copyto(memory, state[2], "unsafe", lengths[:, None] != 0)
+        keys = self.experience.buffer.codec.encode(arrays, n_envs)
+        actor.states[:] = [id_of(key if denoiser is None else denoiser(key)) >> SPARE_BITS for key in keys]
 
 
 def _all_start(episode_start: Any) -> bool:
-    return episode_start is not None and bool(np.all(episode_start))
-
-
-def _fixed_axes(part: Any) -> tuple[int, ...]:
-    return np.shape(part)[:1] + np.shape(part)[-1:]
-
-
-def _arrays(tensors: Any) -> Any:
-    return tree_map(lambda tensor: tensor.cpu().numpy(), tensors)
+    return episode_start is not None and all(np.ravel(episode_start).tolist())

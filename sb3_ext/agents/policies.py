@@ -10,6 +10,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Flatten
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.dqn.policies import DQNPolicy
 from torch import nn
+from torch.utils._pytree import tree_map
 
 from gym_hardexplore.arrays import with_words
 from gym_hardexplore.checks import check_choice, check_flag, check_integer
@@ -33,6 +34,7 @@ from sb3_ext.networks.modules import copy_of, is_alike
 from sb3_ext.networks.q import EnsembleQNetwork, Networks
 from sb3_ext.observations.inputs import Inputs
 from sb3_ext.observations.scaling import TileScaler, scaler_for, scalers_of
+from sb3_ext.observations.spaces import as_batch
 from sb3_ext.storage.candidates import upgrade_policy
 from sb3_ext.storage.fixed_memory import FixedSummary, MemoryLayout
 
@@ -279,6 +281,14 @@ class MlpPolicy(DQNPolicy):
 
     def obs_to_tensor(self, observation: Any) -> tuple[PyTorchObs, bool]:
         return super().obs_to_tensor(with_words(observation))
+
+    def obs_to_arrays(self, observation: Any) -> tuple[Any, bool]:
+        """The same in NumPy. Most observations need no trip through torch."""
+        is_ours = type(self).obs_to_tensor is MlpPolicy.obs_to_tensor and "obs_to_tensor" not in vars(self)
+        if is_ours and (found := as_batch(observation, self.observation_space)):
+            return found
+        tensors, is_batch = self.obs_to_tensor(observation)
+        return tree_map(lambda tensor: tensor.cpu().numpy(), tensors), is_batch
 
     def _predict(self, obs: PyTorchObs, deterministic: bool = True) -> th.Tensor:
         network, layout = self.greedy_net, self.layout

@@ -3,8 +3,10 @@
 import copy
 import sys
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch as th
 
 # torch has no public way to ask whether a module, a parameter or an optimiser has hooks.
@@ -26,7 +28,42 @@ def has_hooks(part: Any) -> bool:
 
 
 def has_global_hooks() -> bool:
-    return any(getattr(sys.modules[owner], name) for owner, names in _GLOBAL_HOOKS.items() for name in names)
+    return any(_global_hooks())
+
+
+def _global_hooks() -> list[dict[Any, Any]]:
+    return [getattr(sys.modules[owner], name) for owner, names in _GLOBAL_HOOKS.items() for name in names]
+
+
+class Snapshot:
+    """All of a module but its parameters' values: its layers, hooks, buffers, and where its tensors are.
+
+    Comparing takes microseconds, where walking the module would take a hundred.
+    """
+
+    def __init__(self, module: th.nn.Module) -> None:
+        held = [vars(part) for part in module.modules()]
+        self._sized = [*held, *(own[name] for own in held for name in _HOOKS[:2]), *_global_hooks()]
+        self._named = [
+            own[name] for own in held for name in ("_modules", "_parameters", "_buffers") if own[name]
+        ]
+        self._tensors = [*module.parameters(), *module.buffers()]
+        is_readable = all(tensor.is_cpu and tensor.dtype != th.bfloat16 for tensor in self._tensors)
+        self._buffers = [buffer.detach().numpy() for buffer in module.buffers() if is_readable]
+        # These are kept alive, so that nothing else can take their ids or addresses.
+        self._kept = [*module.modules(), *(tensor.data for tensor in self._tensors)]
+        self._state = self._read()
+
+    def is_current(self) -> bool:
+        return self._read() == self._state
+
+    def _read(self) -> list[Any]:
+        return [
+            *map(len, self._sized),
+            *map(id, chain.from_iterable(map(dict.values, self._named))),
+            *map(th.Tensor.data_ptr, self._tensors),
+            *map(np.ndarray.tobytes, self._buffers),
+        ]
 
 
 def is_alike(first: Any, second: Any) -> bool:

@@ -116,3 +116,26 @@ def has_channels_last(space: Any, owner: str) -> bool:
         message = f"observations of shape {shape} are taken to have their channels {end}; if not, {remedy}"
         warnings.warn(message, stacklevel=2)
     return by_likeness
+
+
+def as_batch(observation: Any, space: Any) -> tuple[Any, bool] | None:
+    """A copy with a first axis, and whether it had one. None unless it is numbers of the space's shape."""
+    if type(observation) is not dict:
+        array, shape = np.array(observation), space.shape
+        if array.dtype.kind not in "fiub":
+            return None
+        return (
+            (array[None], False)
+            if array.shape == shape
+            else (array, True)
+            if array.shape[1:] == shape
+            else None
+        )
+    if observation.keys() != getattr(space, "spaces", {}).keys():
+        return None
+    parts: dict[str, Any] = {name: as_batch(observation[name], part) for name, part in space.items()}
+    if None in parts.values() or len({(len(array), is_batch) for array, is_batch in parts.values()}) > 1:
+        return None
+    return {name: array for name, (array, _) in parts.items()}, any(
+        is_batch for _, is_batch in parts.values()
+    )

@@ -41,8 +41,6 @@ for path in sys.argv[1:]:
 def carried_on(model):
     if model.loop.memories:  # a copy works its carries out afresh
         model.loop.memories.forget()
-    for trial in model.loop.trials.running.values():  # and does not count a trial that is under way
-        trial.is_measured = True
     model.set_random_seed(1)
     return model.learn(30, reset_num_timesteps=False).policy.parameters_to_vector()
 
