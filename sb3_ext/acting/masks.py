@@ -76,11 +76,11 @@ class Masks(Saved):
         if not had_masks:
             warnings.warn(MISSING, stacklevel=2)
         ring, reached = buffer.ring, self.present.copy()
-        indices = ring.newest(len(infos))
-        self.seen.note(ring.observations[indices], legal)
-        for env in dones.nonzero()[0]:
-            own = ring.next_observations.item(indices[env])
-            has_ended = ring.terminations(indices[env])
+        newest = ring.newest_row
+        self.seen.note(ring.observations[newest], legal)
+        for env in dones.nonzero()[0].tolist():
+            own = ring.next_observations.item(newest.start + env)
+            has_ended = ring.terminations(newest.start + env)
             reached[env] = has_ended or self._at_time_limit(buffer, infos[env], own, legal[env])
         buffer.mark_legal(legal, reached)
         legal[:] = self.present
@@ -90,7 +90,7 @@ class Masks(Saved):
         self.are_given = self.are_given or any(found)
         if self.are_given and not all(found):
             warnings.warn(MISSING, stacklevel=2)
-        return np.stack(list(map(self._in_force, found)))
+        return np.array(list(map(self._in_force, found)))
 
     def _in_force(self, masks: dict[str, Any]) -> np.ndarray:
         """The first of one env's masks, checked against the others."""

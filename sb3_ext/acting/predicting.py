@@ -136,7 +136,8 @@ class Predictor:
         epsilon: float,
     ) -> None:
         """Fill in the actions, and take this step into any memory."""
-        envs, core = range(len(memory)), network.core if memory.shape[1] else None
+        envs = range(len(memory))
+        core: Any = network.core if memory.shape[1] else None
         for env in envs if core else ():
             note_tries(memory[env], core.n_actions, repeats_of(actor, env))
         inference = self._spare.pop("inference", None)

@@ -4,7 +4,8 @@ import copy
 import io
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -32,7 +33,7 @@ from sb3_ext.agents.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_ext.agents.stock_policies import STOCK_POLICIES, adopt_stock_subclass
 from sb3_ext.agents.transitions import store_step
 from sb3_ext.compiled.hashing import Random
-from sb3_ext.compiled.second_core import using_threads
+from sb3_ext.compiled.threads import sharing_threads
 from sb3_ext.networks.actions import N_LEVELS
 from sb3_ext.observations.codec import stored_size
 from sb3_ext.observations.spaces import check_observation_space
@@ -358,7 +359,7 @@ class BaseDQN(DQN):
     ) -> Self:
         steps = math.ceil(check_number("total_timesteps", total_timesteps, 0))
         name = tb_log_name or type(self).__name__
-        with using_threads(th.get_num_threads()), self.loop.averaging.training(is_offline=False):
+        with self._training(is_offline=False):
             try:
                 super().learn(steps, callback, log_interval, name, reset_num_timesteps, progress_bar)
             finally:
@@ -367,6 +368,12 @@ class BaseDQN(DQN):
                 part.stop()
         validation.check_has_learnt(self)
         return self
+
+    @contextmanager
+    def _training(self, is_offline: bool) -> Iterator[None]:
+        has_jobs = len(self.loop.values) > 1 and self.policy.is_compiled and self.device.type == "cpu"
+        with sharing_threads(has_jobs), self.loop.averaging.training(is_offline):
+            yield
 
     def _setup_learn(
         self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any
@@ -475,7 +482,7 @@ class BaseDQN(DQN):
         if self._is_learning:
             self._train(gradient_steps, batch_size)
             return
-        with using_threads(th.get_num_threads()), self.loop.averaging.training(is_offline=True):
+        with self._training(is_offline=True):
             self._refresh()
             self._train(gradient_steps, batch_size)
 

@@ -107,6 +107,8 @@ class Loop:
         """Each env's step has been added to the buffer."""
         self.experience.catch_up()
         note_steps(self.actor, self.overrides, self.experience.ring)
+        if len(self.observations) > 1:  # all at once, or each of the updates would stop for one of them
+            self._load_newest()
         if self.bonus:
             self.bonus.observe()
         if self.memories:
@@ -216,6 +218,12 @@ class Loop:
         denoised = seen if experience.denoiser is None else experience.reader.of_ids(states)
         n_greedy = len(self.trials.running) if self.trials else 0
         return Situation(seen, denoised, self.memory, self.actor.playing.is_greedy, n_greedy)
+
+    def _load_newest(self) -> None:
+        ring = self.experience.ring
+        reached = self.experience.reader.of_ids(ring.next_observations[ring.newest_row])
+        for value in self.values:
+            value.learner.load(reached)
 
     def _carries(self, observations: ObservationBatch, memory: np.ndarray) -> np.ndarray:
         return self.main.learner.carries(observations, memory)

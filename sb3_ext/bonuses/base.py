@@ -149,7 +149,7 @@ class Waiting(nn.Module):
 
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.size = size
+        self.size, self.n_batches = size, 0
         self._rows: list[list[th.Tensor]] = []
 
     def push(self, *columns: th.Tensor) -> list[list[th.Tensor]]:
@@ -160,6 +160,8 @@ class Waiting(nn.Module):
         while len(self._rows) >= self.size:
             rows, self._rows = self._rows[: self.size], self._rows[self.size :]
             batches.append([th.stack([t.to(device) for t in column]) for column in zip(*rows, strict=True)])
+        if batches:
+            self.n_batches += len(batches)
         return batches
 
     def get_extra_state(self) -> list[list[th.Tensor]]:

@@ -28,6 +28,8 @@ class OpiqRND(Bonus):
     The other arguments are ``RND``'s.
     """
 
+    _changes_only_with_a_batch = True
+
     def __init__(
         self,
         observation_space: spaces.Space,

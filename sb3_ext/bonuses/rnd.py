@@ -30,7 +30,7 @@ class RND(Bonus):
     :param channels_last: of the CNN's input. An agent and the wrapper work it out from the space
     """
 
-    state_only = True
+    state_only = _changes_only_with_a_batch = True
 
     def __init__(
         self,

@@ -37,8 +37,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             args = _parse([*(sys.argv[1:] if argv is None else argv)])
             warnings.showwarning = _show_warning
             if args.command not in _WITHOUT_TORCH:
-                # Small networks are fastest on one thread.
-                import_module("torch").set_num_threads(1)
+                torch = import_module("torch")
+                args.has_spare_core = torch.get_num_threads() > 1
+                torch.set_num_threads(1)  # on which small networks are fastest
             return import_module(f"{__name__}.{args.command}").run(args) or 0
     except (ValueError, OSError, MemoryError, gym.error.Error) as error:
         print("hardexplore: error:", *(str(error) or type(error).__name__).split(), file=sys.stderr)

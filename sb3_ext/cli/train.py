@@ -92,6 +92,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from sb3_ext.compiled.second_core import second_core
     from sb3_ext.experiments.reports.heatmaps import draw_run
     from sb3_ext.experiments.runs.building import resolve
     from sb3_ext.experiments.runs.folder import DIAGNOSTICS, read_json, slug
@@ -130,7 +131,8 @@ def run(args: argparse.Namespace) -> int:
             on_evaluating=print_evaluating,
             on_finished=draw_run,
         )
-        summary = train_run(folder, spec, options, budget)
+        with second_core.lent(args.has_spare_core):  # which changes no result
+            summary = train_run(folder, spec, options, budget)
     if summary is None:
         print(f"Paused. Carry on with: hardexplore train --resume {shlex.quote(str(folder))}")
         return 130

@@ -10,10 +10,8 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from sb3_ext.compiled.calls import fails
 from sb3_ext.compiled.jit import Indices, kernel, part, without_gil
@@ -132,9 +130,9 @@ class SecondCore(threading.local):
 
     @contextmanager
     def lent(self, is_allowed: bool) -> Iterator[None]:
-        """Its thread starts with the first job, and has ended when this returns."""
+        """Its thread starts with the first job, and has ended when this returns. Any outer loan holds."""
         provide_scratch()
-        was_lent, self._is_lent = self._is_lent, is_allowed
+        was_lent, self._is_lent = self._is_lent, self._is_lent or is_allowed
         try:
             yield
         finally:
@@ -168,18 +166,6 @@ class SecondCore(threading.local):
 
 
 second_core = SecondCore()
-
-
-@contextmanager
-def using_threads(count: int) -> Iterator[None]:
-    """One of them is the second core. BLAS, which kernels call for huge matrices, may use the others."""
-    with _blas().limit(limits=max(count - 1, 1)), second_core.lent(count > 1):
-        yield
-
-
-@cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
 
 
 if hasattr(os, "register_at_fork"):

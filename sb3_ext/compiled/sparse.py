@@ -13,19 +13,23 @@ from sb3_ext.compiled.jit import (
     Matrix,
     U,
     Vector,
-    deferred,
     in_place,
     part,
     tuple_of,
 )
 from sb3_ext.compiled.lanes import LANES, load, store, zeros
 from sb3_ext.compiled.scratch import empty_matrix, rewind_scratch, scratch_mark, zero_matrix
+from sb3_ext.compiled.tiles import IS_WIDE
 
 Rows = Annotated[tuple[np.ndarray, np.ndarray, np.ndarray], tuple_of(IndexTable, Columns, Vector)]
 """(bounds, columns, values). Row i has values[a:b] in columns[a:b], where a, b = bounds[i]."""
 
 
-@deferred
+# An entry costs as much as this many of a dense row's, if the weights that it meets lie side by side.
+ENTRY_COST = 4 if IS_WIDE else 2
+
+
+@part
 def sparse_rows(dense: Matrix) -> Rows:
     bounds, count = np.empty((len(dense), 2), np.int64), 0
     columns, values = np.empty(dense.size, np.uint32), np.empty(dense.size, F)
@@ -76,7 +80,7 @@ def _dense_if_quicker(rows: Rows, n_inputs: int, by_input: bool) -> Matrix:
     count = 0
     for i in range(len(bounds)):
         count += bounds[i, 1] - bounds[i, 0]
-    is_quicker = count * (4 if by_input else 32) > len(bounds) * n_inputs
+    is_quicker = count * (ENTRY_COST if by_input else 32) > len(bounds) * n_inputs
     dense = zero_matrix(len(bounds) * is_quicker, n_inputs)
     for i in range(len(dense)):
         for entry in range(U(bounds[i, 0]), U(bounds[i, 1])):

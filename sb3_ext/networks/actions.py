@@ -171,10 +171,20 @@ class ActionLayout:
         return self._has_choices(self._allowed(mask, 1, source))
 
     def _has_choices(self, allowed: np.ndarray) -> bool:
+        if allowed.size == self._sizes[0]:  # the same, sooner
+            return b"\1" in allowed.tobytes()
         return bool(np.logical_or.reduceat(allowed, self._starts[:-1], axis=1).all())
 
     def _allowed(self, masks: Any, count: int, source: str) -> np.ndarray:
         """Shaped (count, ``mask_size``)."""
+        is_flat = type(masks) is np.ndarray and masks.shape == (self.mask_size,) and masks.dtype != object
+        flat = masks[None] if is_flat and count == 1 else self._joined(masks, count, source)
+        allowed = flat != 0
+        if flat.dtype != bool and b"\1" in (flat != allowed).tobytes():  # sooner than any()
+            raise ValueError(f"{source} must hold True or 1 for a legal action, and else False or 0")
+        return allowed
+
+    def _joined(self, masks: Any, count: int, source: str) -> np.ndarray:
         rows = rows_of(masks)
         lengths = list(map(len, rows))
         if lengths not in ([self.mask_size] * count, self._sizes * count):
@@ -183,7 +193,4 @@ class ActionLayout:
                 f"{source} must be a flat mask for {self.space}, with {self.mask_size} entries{or_rows}; "
                 f"for {count} observation{'s' * (count > 1)} it has rows of {reprlib.repr(lengths)}"
             )
-        flat = np.concatenate(rows).reshape(count, -1)
-        if flat.dtype != bool and ((flat != 0) & (flat != 1)).any():
-            raise ValueError(f"{source} must hold True or 1 for a legal action, and else False or 0")
-        return flat != 0
+        return np.concatenate(rows).reshape(count, -1)

@@ -15,7 +15,7 @@ from sb3_ext.networks.q import EnsembleQNetwork
 from sb3_ext.observations.batches import Reader
 from sb3_ext.observations.codec import ObservationCodec
 from sb3_ext.observations.inputs import CPU
-from sb3_ext.observations.spaces import parts_of
+from sb3_ext.observations.spaces import category_sizes
 
 # A larger batch is left to torch, which is then as quick, and keeps no table of its rows.
 MAX_ROWS, MAX_ENTRIES = 1024, 2**21
@@ -53,11 +53,7 @@ class Inference:
         )
         self._sources = [*self.chain.sources, *(self._prior.sources if self._prior else ())]
         self._gains = network.core.gains.numpy() if network.core else None
-        self._limits = {
-            name: part.n if isinstance(part, spaces.Discrete) else part.nvec
-            for name, part in parts_of(space).items()
-            if isinstance(part, spaces.Discrete | spaces.MultiDiscrete)
-        }
+        self._limits = category_sizes(space)
         self._last_layer = [weights.detach().numpy() for weights in network.q_net[-1].parameters()]
         self._last_seen: list[bytes] = []
 

@@ -25,7 +25,7 @@ class Reader:
     """How keys become a network's inputs.
 
     :param keys: by id, for the observations that replay holds
-    :param passing: the same, for those that hindsight made up for the present batch
+    :param passing: those that hindsight made up for the present batch, given as arrays
     :param tables: the sparse rows that have been worked out
     """
 
@@ -34,7 +34,7 @@ class Reader:
     normaliser: VecNormalize | None = None
     normalize_images: bool = True
     keys: dict[int, bytes] = field(default_factory=dict)
-    passing: dict[int, bytes] = field(default_factory=dict)
+    passing: "ObservationBatch | None" = None
     tables: Tables = field(default_factory=Tables)
     _normalising: Normalising = field(default_factory=Normalising)
 
@@ -89,7 +89,14 @@ class ObservationBatch:
     @_Lazy
     def keys(self) -> list[bytes]:
         held, passing = self.reader.keys, self.reader.passing
-        return [held[own] if own in held else passing[own] for own in self.ids.tolist()]
+        if self is passing:
+            return self.reader.codec.encode(self.given, len(self))
+        made_up = {} if passing is None or held.keys() >= {*self.ids.tolist()} else passing.by_id
+        return [held[own] if own in held else made_up[own] for own in self.ids.tolist()]
+
+    @_Lazy
+    def by_id(self) -> dict[int, bytes]:
+        return dict(zip(self.ids.tolist(), self.keys, strict=True))
 
     @_Lazy
     def ids(self) -> np.ndarray:
@@ -125,6 +132,8 @@ class ObservationBatch:
 
     def subset(self, rows: Any) -> "ObservationBatch":
         """These rows, given as indices or a slice."""
+        if self is self.reader.passing:
+            return self.reader.of_ids(self.ids[rows], {name: part[rows] for name, part in self.given.items()})
         if "keys" not in vars(self):
             return self.reader.of_ids(self.ids[rows])
         return self.reader.of_keys([self.keys[row] for row in np.arange(len(self))[rows]])

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_ext.observations.identity import frame_digest
-from sb3_ext.observations.spaces import is_picture, parts_of
+from sb3_ext.observations.spaces import category_sizes, is_picture, parts_of
 
 WORD = np.dtype("<u4")
 # A short observation gains little from the sparse form, and the dense one decodes faster.
@@ -46,6 +46,10 @@ class ObservationCodec:
         parts = parts_of(space)
         self._names: list[Any] = list(parts)
         self._in_order = [(name, parts[name], is_picture(parts[name])) for name in sorted(parts)]
+        self._categories = {  # for each one-hot input, the entry that it is about and its value
+            name: (np.arange(len(sizes)).repeat(sizes), np.concatenate(list(map(np.arange, sizes))))
+            for name, sizes in category_sizes(space).items()
+        }
         self._is_floats = isinstance(space, spaces.Box) and not is_picture(space)
         fields = [("", part.dtype, part.shape) for part in parts.values()]
         self._types = [part.dtype for part in parts.values()]
@@ -104,21 +108,23 @@ class ObservationCodec:
         if self._is_floats:  # the same, sooner
             return np.ascontiguousarray(batch.reshape(len(batch), -1), np.float32)
         pieces = []
-        for name, part, has_pixels in self._in_order:
+        for name, _, has_pixels in self._in_order:
             array = batch if name is None else batch[name]
             rows = array.reshape(len(array), -1)
-            if isinstance(part, spaces.Discrete):
-                rows = rows == np.arange(part.n)
-            elif isinstance(part, spaces.MultiDiscrete):
-                rows = rows.repeat(part.nvec, axis=1) == np.concatenate(list(map(np.arange, part.nvec)))
-            rows = np.ascontiguousarray(rows, np.float32)
-            pieces.append(rows / np.float32(255) if has_pixels and scales_pictures else rows)
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1)
+            if name in self._categories:
+                columns, values = self._categories[name]
+                rows = rows.take(columns, 1) == values
+            pieces.append(np.divide(rows, 255, dtype=np.float32) if has_pixels and scales_pictures else rows)
+        return np.ascontiguousarray(pieces[0] if len(pieces) == 1 else np.concatenate(pieces, 1), np.float32)
 
     def is_as_decoded(self, batch: Any) -> bool:
-        """Whether ``batch`` is one array, which a trip through keys would not change."""
-        is_array = isinstance(batch, np.ndarray) and batch.flags.writeable
-        return is_array and batch.dtype == self._types[0] and batch.shape[1:] == self.space.shape
+        """Whether ``batch`` holds only arrays that a trip through keys would not change."""
+        for name, part, _ in self._in_order:
+            array = batch if name is None else batch[name]
+            is_array = isinstance(array, np.ndarray) and array.flags.writeable
+            if not (is_array and array.dtype == part.dtype and array.shape[1:] == part.shape):
+                return False
+        return not self.is_dict or len(batch) == len(self._names)
 
     def shorten(self, dense: bytes) -> bytes:
         if self._is_short:

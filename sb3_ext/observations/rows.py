@@ -8,7 +8,6 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_ext.compiled.sparse import Rows, sparse_rows
 from sb3_ext.compiled.table import Normalisation, RowTable, add_rows, count_missing, missing_places
 from sb3_ext.observations.inputs import Inputs, flatten_inputs
 from sb3_ext.observations.scaling import DictScaler, FlatScaler, InputScaler, TileScaler
@@ -35,11 +34,6 @@ class Observations(Protocol):
     def subset(self, rows: Any) -> "Observations": ...
 
 
-def as_rows(dense: np.ndarray) -> Rows:
-    """For rows that are needed only once."""
-    return sparse_rows()(np.ascontiguousarray(dense, np.float32))
-
-
 def contents(*modules: nn.Module) -> Hashable:
     """Equal for modules of the same kinds that hold the same numbers."""
     tensors = (tensor for module in modules for tensor in module.state_dict().values())
@@ -53,6 +47,7 @@ class Tables:
         self._tables: WeakValueDictionary[Hashable, RowTable] = WeakValueDictionary()
         self._may_be_raw: WeakSet[RowTable] = WeakSet()
         self._normalisation: Normalisation | None = None
+        self._are_all_raw = False
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Tables, ()
@@ -60,6 +55,7 @@ class Tables:
     def __getitem__(self, identity: Hashable) -> RowTable:
         if (table := self._tables.get(identity)) is None:
             table = self._tables[identity] = RowTable()
+            self._are_all_raw = False
         return table
 
     def allow_raw(self, table: RowTable) -> None:
@@ -71,9 +67,12 @@ class Tables:
     def follow(self, normalisation: Normalisation | None) -> None:
         """The same observations now give other rows: by this ``normalisation``, if kernels can apply it."""
         is_same, self._normalisation = normalisation is self._normalisation, normalisation
+        if is_same and self._are_all_raw:
+            return
         for table in self._tables.values():
             if not (is_same and table.is_raw):
                 self._apply(table)
+        self._are_all_raw = all(table.is_raw for table in self._tables.values())
 
     def _apply(self, table: RowTable) -> None:
         table.clear()

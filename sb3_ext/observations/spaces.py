@@ -21,6 +21,15 @@ def parts_of(space: spaces.Space) -> dict[Any, Any]:
     return dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
 
 
+def category_sizes(space: spaces.Space) -> dict[Any, np.ndarray]:
+    """By name, for the parts that networks take one-hot: how many values each entry has."""
+    return {
+        name: np.ravel(part.n if isinstance(part, spaces.Discrete) else part.nvec)
+        for name, part in parts_of(space).items()
+        if isinstance(part, spaces.Discrete | spaces.MultiDiscrete)
+    }
+
+
 def check_observation_space(space: spaces.Space) -> None:
     """Refuse observations that Stable-Baselines3 cannot turn into a network's inputs."""
     parts = parts_of(space).items()

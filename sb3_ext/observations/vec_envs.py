@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from stable_baselines3.common.vec_env import (
     DummyVecEnv,
     VecEnv,
@@ -73,7 +74,7 @@ def reset_infos(venv: VecEnv) -> list[dict[str, Any]]:
 
 def infos_after_resets(venv: VecEnv, dones: Any, infos: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The infos that go with a step's observations. SuperSuit has already merged a reset's into them."""
-    if not any(dones) or not isinstance(venv.unwrapped, VecEnv):
+    if not any(np.asarray(dones).tolist()) or not isinstance(venv.unwrapped, VecEnv):
         return infos
     return [
         first if done else info for done, info, first in zip(dones, infos, reset_infos(venv), strict=True)
@@ -114,13 +115,17 @@ def keep_raw_last_observations(normaliser: VecNormalize, keep: bool) -> None:
         vars(venv)["step_wait"] = step_wait
 
 
+def _copied(item: Any) -> Any:
+    return item.copy() if type(item) is np.ndarray and not item.dtype.hasobject else copy.deepcopy(item)
+
+
 class CopyingVecEnv(DummyVecEnv):
     """``DummyVecEnv``'s step, which also keeps a last state's mask, and copies only what can change."""
 
     def step_wait(self) -> VecEnvStepReturn:
         for index, env in enumerate(self.envs):
             observation, self.buf_rews[index], terminated, truncated, info = env.step(self.actions[index])
-            info = {key: item if type(item) in _ATOMS else copy.deepcopy(item) for key, item in info.items()}
+            info = {key: item if type(item) in _ATOMS else _copied(item) for key, item in info.items()}
             info["TimeLimit.truncated"] = truncated and not terminated
             self.buf_dones[index], self.buf_infos[index] = terminated or truncated, info
             if info["TimeLimit.truncated"] and (mask := own_mask(env)) is not None:

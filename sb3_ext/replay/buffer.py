@@ -183,9 +183,7 @@ class TransitionBuffer(ReplayBuffer):
                 ring, *here[env], outputs[env], float(rewards[env]), *after[env], bool(dones[env]), timeout
             )
         if self.layout.has_fine:
-            ring.positions[self.pos * n_envs : (self.pos + 1) * n_envs] = self.layout.positions(
-                action, n_envs
-            )
+            ring.positions[ring.newest_row] = self.layout.positions(action, n_envs)
         if self.mask_prob < 1:
             self.masks[self.pos] = self.random.generator.random((n_envs, self.n_members)) < self.mask_prob
         if self.reward_noise > 0:
@@ -212,8 +210,8 @@ class TransitionBuffer(ReplayBuffer):
         if not len(ring.legal):
             check_memory("the action masks in replay", 2 * ring.size * legal.shape[1], "lower buffer_size")
             ring.legal, ring.next_legal = np.ones((2, ring.size, legal.shape[1]), bool)
-        indices = ring.newest(self.n_envs)
-        ring.legal[indices], ring.next_legal[indices] = legal, next_legal
+        newest = ring.newest_row
+        ring.legal[newest], ring.next_legal[newest] = legal, next_legal
 
     def identify(self, observations: Any) -> list[tuple[int, int]]:
         """Each env's observation and its state, as ids. Their keys are kept."""

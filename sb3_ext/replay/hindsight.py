@@ -63,7 +63,7 @@ class GoalBuffer(TransitionBuffer):
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         super().add(obs, next_obs, action, reward, done, infos)
         ring = self.ring
-        first = (ring.n_added - self.n_envs) % ring.size
+        first = ring.newest_row.start
         for env in _are_equal(next_obs[ACHIEVED], next_obs[DESIRED], self.n_envs).nonzero()[0]:
             if ring.terminations(first + env):
                 self.has_ended_on_goal = True
@@ -156,8 +156,11 @@ class Hindsight:
         indices, parts = batch.indices[places], buffer.decode(real)
         (_, achieved, desired), real_goals = parts[ACHIEVED], parts[DESIRED][1].copy()
         parts[DESIRED][:2] = desired
-        keys = buffer.codec.encode({name: part[:2] for name, part in parts.items()}, made_up.size)
-        self.experience.reader.passing = dict(zip(made_up.ravel().tolist(), keys, strict=True))
+        reader, rows = (
+            self.experience.reader,
+            {name: part[:2].reshape(-1, *part.shape[2:]) for name, part in parts.items()},
+        )
+        reader.passing = reader.of_ids(made_up.ravel(), rows)
         rewards = self._rewards(indices, achieved, desired)
         ended = self._terminations(indices, has_ended, achieved, desired, real_goals)
         return Relabelled(places, rewards, ended)
@@ -188,7 +191,7 @@ class Hindsight:
             self._has_terminated = has_attr(self.env, "compute_terminated")
         ends = self._are_terminal if self._has_terminated else self._land_on_goals
         has_failed = has_ended.copy()
-        if has_failed.any():
+        if b"\1" in has_failed.tobytes():  # sooner than any()
             has_failed[has_failed] = ~ends(indices[has_failed], achieved[has_failed], real_goals[has_failed])
             if not (self._has_terminated or self._are_exact(real_goals)[has_failed].all()):
                 warnings.warn(UNEXPLAINED, stacklevel=2)

@@ -1,5 +1,7 @@
 """The columns of replay, in which the newest transitions overwrite the oldest."""
 
+from typing import Any
+
 import numpy as np
 
 from sb3_ext.compiled.hashing import mixed
@@ -51,11 +53,17 @@ class Ring(Struct):
     def n_stored(self) -> int:
         return min(self.n_added, self.size)
 
+    @property
+    def newest_row(self) -> slice:
+        """The indices of each env's last transition."""
+        first = (self.n_added - self.n_envs) % self.size
+        return slice(first, first + self.n_envs)
+
     def newest(self, count: int) -> np.ndarray:
         """Indices of the last ``count`` transitions (or all, if fewer), oldest first."""
         return np.arange(self.n_added - min(count, self.n_stored), self.n_added) % self.size
 
-    def terminations(self, indices: np.ndarray) -> np.ndarray:
+    def terminations(self, indices: Any) -> np.ndarray:
         """``has_terminated``, for many."""
         return self.dones[indices] > self.timeouts[indices]
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch as th
 
+from sb3_ext.compiled.jit import Cube, DoubleTable, F, IndexTable, Indices, kernel
 from sb3_ext.networks.q import Networks
 from sb3_ext.replay.batch import Batch
 from sb3_ext.replay.experience import Experience
@@ -17,23 +18,29 @@ from sb3_ext.values.targets import without_gaps
 from sb3_ext.values.value import Value
 
 
-def windows(ring: Ring, starts: np.ndarray, n_steps: int) -> tuple[np.ndarray, np.ndarray]:
+@kernel
+def windows(ring: Ring, starts: Indices, n_steps: int) -> tuple[IndexTable, Indices]:
     """Follow each transition for ``n_steps``, or to its episode's end or the newest step.
 
     Returns their indices, shaped (batch, n_steps), and each one's length. A short one repeats its last index.
     """
-    indices, lengths = starts[None].repeat(n_steps, axis=0), np.ones_like(starts)
-    for step in range(1, n_steps):
-        going = ring.continues[indices[step - 1]]
-        indices[step] = (indices[step - 1] + going * ring.n_envs) % ring.size
-        lengths += going
-    return indices.T, lengths
+    indices, lengths = np.empty((len(starts), n_steps), np.int64), np.ones(len(starts), np.int64)
+    for i, index in enumerate(starts):
+        for step in range(n_steps):
+            if step and ring.continues[index]:
+                index, lengths[i] = (index + ring.n_envs) % ring.size, step + 1
+            indices[i, step] = index
+    return indices, lengths
 
 
-def n_step_returns(rewards: np.ndarray, lengths: np.ndarray, gamma: float) -> np.ndarray:
+@kernel
+def n_step_returns(rewards: Cube, lengths: Indices, gamma: float) -> DoubleTable:
     """The sum over i < length of gamma^i r_i, from (batch, n_steps, members) to (batch, members)."""
-    steps = np.arange(rewards.shape[1])
-    return np.einsum("bnk,bn->bk", rewards, gamma**steps * (steps < lengths[:, None]))
+    returns = np.zeros((len(rewards), rewards.shape[2]))
+    for row, member in np.ndindex(returns.shape):
+        for i in range(lengths[row]):
+            returns[row, member] += gamma**i * rewards[row, i, member]
+    return returns
 
 
 class NStepValue(Value):
@@ -96,4 +103,5 @@ class NStepValue(Value):
         if self.bonus is not None and self.config.reward_coef:
             bonuses = self.bonus.rewards(indices.ravel()).reshape(indices.shape)
             rewards = rewards + self.config.reward_coef * bonuses
-        return rewards[:, :, None] + (ring.noise[indices] if len(ring.noise) else 0)
+        noisy = rewards[:, :, None] + ring.noise[indices] if len(ring.noise) else rewards[:, :, None]
+        return np.ascontiguousarray(noisy, F)

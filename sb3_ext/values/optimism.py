@@ -13,6 +13,7 @@ from sb3_ext.replay.experience import LOGGED_STEPS, Experience
 from sb3_ext.replay.ring import Ring
 from sb3_ext.storage.parts import Part, Record
 from sb3_ext.values.recent_bonuses import RecentBonuses, forget_states, rows_to_evaluate, spread_bonuses
+from sb3_ext.values.steady_bonuses import SteadyBonuses
 
 # A bonus that is not stored catches up on the warm-up's transitions this many at a time.
 CATCH_UP_SIZE = 8
@@ -54,6 +55,7 @@ class Optimism(Part):
         self.bonus: Any = driver.bonus
         self.scores = np.zeros((experience.n_envs, experience.layout.n_outputs), F)
         self.recent = RecentBonuses(experience.layout.n_outputs)
+        self.steady = SteadyBonuses(driver, experience.reader)
         self.error_rows = np.zeros(experience.n_envs, np.int64)
         self.n_unpaid = 0  # how many of the newest transitions have yet to be given a stored bonus
 
@@ -87,12 +89,16 @@ class Optimism(Part):
                 self._pay()
             return np.nan_to_num(ring.earned[indices])
         # Computed now, not when the step was stored, so that old steps lose their novelty.
-        ids, rows = np.unique((ring.next_states if state_only else ring.states)[indices], return_inverse=True)
-        values = self.driver.values(self.experience.reader.of_ids(ids))
-        return values[rows, 0] if state_only else values[rows[:, None], ring.actions[indices]].mean(1)
+        values = self.steady.values((ring.next_states if state_only else ring.states)[indices])
+        return (
+            values[:, 0]
+            if state_only
+            else values[np.arange(len(values))[:, None], ring.actions[indices]].mean(1)
+        )
 
     def refresh(self) -> None:
         self.recent.expiries.fill(0)
+        self.steady.forget()
         ring = self.experience.ring
         if self.driver.is_stored and not len(ring.earned):
             ring.earned = np.zeros(ring.size, np.float32)
@@ -115,7 +121,7 @@ class Optimism(Part):
         if not self.driver.is_stored:
             self.driver.step(self._steps(ring.n_added - n_envs, n_envs))
             return
-        ring.earned[ring.newest(n_envs)] = np.nan
+        ring.earned[ring.newest_row] = np.nan
         self.n_unpaid += n_envs
         if self.n_unpaid >= min(self.driver.steps_at_once * ring.n_envs, ring.size):
             self._pay()

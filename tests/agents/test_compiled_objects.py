@@ -13,6 +13,7 @@ import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
+from sb3_ext.bonuses.opiq import OpiqRND
 from sb3_ext.values.learners import CompiledLearner
 from sb3_ext.values.value import no_memory
 
@@ -41,6 +42,8 @@ for path in sys.argv[1:]:
 def carried_on(model):
     if model.loop.memories:  # a copy works its carries out afresh
         model.loop.memories.forget()
+    for trial in model.loop.trials.running.values():  # and does not count a trial that is under way
+        trial.is_measured = True
     model.set_random_seed(1)
     return model.learn(30, reset_num_timesteps=False).policy.parameters_to_vector()
 
@@ -68,6 +71,31 @@ def test_a_pickle_carries_on_in_another_process(small, tmp_path):
     subprocess.run([sys.executable, "-c", CARRY_ON, *paths], check=True)
     for model, path in zip(models, paths, strict=True):
         np.testing.assert_allclose(np.load(f"{path}.npy"), carried_on(model), atol=1e-5)
+
+
+@pytest.mark.parametrize("optimiser", [th.optim.Adam, th.optim.RMSprop])
+def test_an_unchanged_network_is_not_compiled_again(small, optimiser):
+    model = small("bsr", gym.make("CartPole-v1"), policy_kwargs={"optimizer_class": optimiser}).learn(80)
+    before, after = ([value.learner.chains for value in model.learn(20).loop.values] for _ in range(2))
+    assert before == after
+
+
+@pytest.mark.parametrize("bonus", ["rnd", OpiqRND])
+def test_a_bonus_that_learns_in_batches_is_never_stale(small, bonus):
+    model = small("rnd", sea(), bonus=bonus, bonus_kwargs={"update_every": 5, "learning_rate": 0.01}).learn(
+        30
+    )
+    optimism, experience = model.loop.bonus, model.loop.experience
+
+    def check(*_):
+        ids = experience.ring.states[:20]
+        expected = model.bonus.evaluate(experience.reader.of_ids(ids))
+        np.testing.assert_allclose(optimism.steady.values(ids), expected, rtol=1e-4)
+        return True
+
+    model.learn(12, check, reset_num_timesteps=False)
+    next(model.bonus.predictor.parameters()).data.mul_(2)
+    model.learn(1, check, reset_num_timesteps=False)
 
 
 READY_LAYERS = """

@@ -135,7 +135,7 @@ ONE = {"two_values": False}
         ("count", lakes, {"memory": True, "policy_kwargs": MOMENTUM | {"net_arch": [32, 16]}}),
         ("dqn", sea, ONE | {"memory": True, "n_steps": 3}),
         ("bsp", normalised_sea, {}),
-        ("bsp", lambda: gym.make("CartPoleSwingUp-v0"), {}),
+        ("bsp", lambda: gym.make("CartPoleSwingUp-v0"), {"seed": 1}),
         ("bsr", sea, {"prior_l2": 0.1}),
         ("ensemble-rlsvi", sea, {}),
         ("dqn", sea, ONE),

@@ -14,7 +14,7 @@ def products(left: Matrix, right: Matrix, turned: Matrix, second: Matrix, third:
     return times(left, right)
 
 
-@pytest.mark.parametrize("n_rows", [1, 2, 3, 4, 5, 18])
+@pytest.mark.parametrize("n_rows", [1, 2, 3, 5, 9, 18])
 @pytest.mark.parametrize(
     ("n_inner", "n_columns"),
     [(1, 1), (3, 16), (7, 5), (33, 48), (20, 17), (300, 128), (130, 117), (800, 700)],

@@ -50,9 +50,15 @@ def network(width, between=nn.Sequential, depth=2, image=None, convolutions=None
     )
 
 
-def places(*names, **settings):
+def places(*names, label="", **settings):
     """Networks, by name, that are yet to be told their width."""
-    return {name: partial(network, **PLACES[name] | settings) for name in names or PLACES}
+    return {
+        f"{name} {label}".strip(): partial(network, **PLACES[name] | settings) for name in names or PLACES
+    }
+
+
+def two_rectifiers(width):
+    return nn.Sequential(nn.LayerNorm(width, elementwise_affine=False), nn.LeakyReLU(0.5), nn.LeakyReLU(0.3))
 
 
 def core(n_features):
@@ -143,7 +149,10 @@ CASES = {
     nn.LeakyReLU: anywhere(partial(nn.LeakyReLU, 0.3)),
     relu.LeakyReLU: anywhere(relu.LeakyReLU),
     nn.GELU: anywhere(nn.GELU),
-    nn.LayerNorm: on_vectors(partial(nn.LayerNorm, eps=0.01, elementwise_affine=False)),
+    nn.LayerNorm: on_vectors(partial(nn.LayerNorm, eps=0.01, elementwise_affine=False))
+    | places("plain", "in an ensemble", between=nn.ReLU, layer_norm=True, label="with a ReLU")
+    | places("plain", between=relu.LeakyReLU, layer_norm=True, label="with a leaky one")
+    | {"with two rectifiers": on_vectors(two_rectifiers)["plain"]},
     nn.Conv2d: twice(kernel_size=3)
     | twice(kernel_size=1)
     | twice(kernel_size=3, padding=1)

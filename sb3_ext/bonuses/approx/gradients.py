@@ -144,10 +144,11 @@ class GradientFeatures(nn.Module):
     def train(self, mode: bool = True) -> Self:
         return self  # dropout or batch statistics would make phi depend on more than (s, a)
 
+    @th.no_grad()
     def refresh(self) -> None:
         """Copy the source network's present weights."""
-        for mine, theirs in self._copied:
-            getattr(*mine).data.copy_(getattr(*theirs).data)
+        for (mine, name), (theirs, other) in self._copied:
+            mine[name].copy_(theirs[other])
 
     def chunks(self, inputs: Inputs) -> Iterator[Inputs]:
         """``inputs`` in pieces whose features fit in bounded memory."""
@@ -160,7 +161,7 @@ class GradientFeatures(nn.Module):
 
     def forward(self, inputs: Inputs, actions: th.Tensor | None = None) -> Features:
         """phi of every action, or of only the given one for each row (an action axis of length 1)."""
-        if self.mlp:
+        if self.mlp and self.mlp[0].weight.is_cpu:
             return Features(self._mlp_blocks(inputs, actions))
         blocks = self._fast_blocks(inputs, actions) if self.layers else []
         if self._other_names:
@@ -172,17 +173,19 @@ class GradientFeatures(nn.Module):
 
     @th.no_grad()
     def _mlp_blocks(self, inputs: Inputs, actions: th.Tensor | None) -> list[Block]:
-        """The same by hand, since on a few rows autograd's bookkeeping takes most of the time."""
+        """The same by hand and in NumPy, since on a few rows torch's bookkeeping takes most of the time."""
         scaler, extractor, *_ = cast(nn.Sequential, self.network)
-        seen = [extractor(scaler(inputs))]
-        for layer in self.mlp[:-1]:
-            seen.append(layer(seen[-1]).relu_())
-        columns = th.eye(self.mlp[-1].out_features, dtype=seen[0].dtype, device=seen[0].device)
-        signals = [columns.repeat(len(seen[0]), 1, 1) if actions is None else columns[actions, None]]
-        for layer, x in zip(self.mlp[:0:-1], seen[:0:-1], strict=True):
-            weight = layer.weight.T if isinstance(layer, InputLinear) else layer.weight
-            signals.insert(0, (signals[0] @ weight).mul_(x.sign()[:, None]))
-        return list(map(_block, self.mlp, seen, signals))
+        x, seen, weights = extractor(scaler(inputs)).numpy(), [], []
+        for layer in self.mlp:
+            weight, bias = layer.weight.numpy(), layer.bias
+            weights.append(weight.T if isinstance(layer, InputLinear) else weight)
+            seen.append(x if bias is None else np.concatenate([x, np.ones((len(x), 1), x.dtype)], 1))
+            x = np.maximum(x @ weights[-1].T + (0 if bias is None else bias.numpy()), 0)
+        columns = np.eye(x.shape[1], dtype=x.dtype)
+        signals = [columns[None].repeat(len(x), 0) if actions is None else columns[actions.numpy(), None]]
+        for weight, x in zip(weights[:0:-1], seen[:0:-1], strict=True):
+            signals.insert(0, (signals[0] @ weight) * (x[:, None, : weight.shape[1]] > 0))
+        return [Block(th.from_numpy(x), th.from_numpy(s)) for x, s in zip(seen, signals, strict=True)]
 
     def _fast_blocks(self, inputs: Inputs, actions: th.Tensor | None) -> list[Block]:
         seen: dict[nn.Module, tuple[th.Tensor, th.Tensor]] = {}
@@ -223,10 +226,11 @@ def _whole(gradients: th.Tensor) -> Block:
     return Block(gradients.new_ones(len(gradients), 1), gradients)
 
 
-def _tensor_places(network: nn.Module) -> list[tuple[nn.Module, str]]:
+def _tensor_places(network: nn.Module) -> list[tuple[dict[str, Any], str]]:
     """Where each parameter and buffer is held. The tensor there may be replaced, as by ``to``."""
-    paths = (name.rpartition(".") for name, _ in (*network.named_parameters(), *network.named_buffers()))
-    return [(network.get_submodule(owner), name) for owner, _, name in paths]
+    kinds = {"_parameters": network.named_parameters(), "_buffers": network.named_buffers()}
+    paths = [(kind, *name.rpartition(".")) for kind, tensors in kinds.items() for name, _ in tensors]
+    return [(getattr(network.get_submodule(owner), kind), name) for kind, owner, _, name in paths]
 
 
 def _final_mlp(network: nn.Module, layers: list[nn.Module]) -> list[Any]:

@@ -5,56 +5,75 @@ The layer's part of phi is the outer product of its inputs and signals. Its part
 
 import numpy as np
 
-from sb3_ext.compiled.jit import Cube, F, Indices, Matrix, Vector, kernel, part
+from sb3_ext.compiled.dense import copy_columns
+from sb3_ext.compiled.jit import Cube, F, Matrix, Single, Vector, inlined, kernel, part
+from sb3_ext.compiled.lanes import LANES, load, store
 from sb3_ext.compiled.rmsprop import rmsprop
+from sb3_ext.compiled.scratch import clear_scratch, empty_matrix, rewind_scratch, scratch_mark
+from sb3_ext.compiled.sparse import input_product, sparse_rows
 
-# BLAS does about this many products in the time of one of the loop's, given this many rows.
-BLAS_SPEED, BLAS_ROWS = 8, 5
+# For this many rows, it pays to fetch each output's part of the gap only once.
+MANY_ROWS = 5
+
+
+@inlined
+def _is_used(signals: Cube, row: int, output: int) -> bool:
+    """Whether it has a signal for any action."""
+    is_used = False
+    for action in range(signals.shape[1]):
+        is_used |= signals[row, action, output] != 0
+    return is_used
+
+
+@inlined
+def _add_scaled(terms: Vector, factor: Single, total: Vector) -> None:
+    for e in range(0, len(total), LANES):
+        store(total, e, load(total, e) + load(terms, e) * factor)
 
 
 @part
-def _used(signals: Matrix, places: Indices) -> int:
-    """List the outputs that have a signal for any action, and return how many there are."""
-    count = 0
-    for j in range(signals.shape[1]):
-        is_used = False
-        for action in range(len(signals)):
-            is_used |= signals[action, j] != 0
-        places[count] = j
-        count += is_used
-    return count
+def _add_by_output(inputs: Matrix, signals: Cube, gap: Cube, errors: Cube) -> None:
+    """Each output's part of the gap is multiplied by only the rows that have a signal there."""
+    clear_scratch()
+    (n, n_actions, n_out), (n_in, _, k) = signals.shape, gap.shape
+    (bounds, columns, values), flat = sparse_rows(inputs), gap.reshape((n_in, n_out * k))
+    own, chosen, rows, mark = (
+        empty_matrix(n_in, k),
+        np.empty_like(bounds),
+        np.empty(n, np.int64),
+        scratch_mark(),
+    )
+    for j in range(n_out):
+        count = 0
+        for row in range(n):
+            rows[count], chosen[count, 0], chosen[count, 1] = row, bounds[row, 0], bounds[row, 1]
+            count += _is_used(signals, row, j)
+        copy_columns(flat, j * k, own[: n_in * (count > 0)], 0, k)
+        products = input_product((chosen[:count], columns, values), own, True)
+        for place, action in np.ndindex(count, n_actions):
+            _add_scaled(products[place], signals[rows[place], action, j], errors[rows[place], action])
+        rewind_scratch(mark)
 
 
 @kernel
 def add_errors(inputs: Matrix, signals: Cube, gap: Cube, errors: Cube) -> None:
     """``errors``, shaped (batch, actions, k), gains phi' gap."""
     (n, n_actions, n_out), (n_in, _, k) = signals.shape, gap.shape
-    places, counts, work = np.empty((n, n_out), np.int64), np.empty(n, np.int64), 0
-    for row in range(n):
-        counts[row] = _used(signals[row], places[row])
-        for i in range(n_in):
-            work += counts[row] * (inputs[row, i] != 0)
-    if n >= BLAS_ROWS and work * BLAS_SPEED > n * n_in * n_out:
-        products = np.dot(inputs, gap.reshape((n_in, n_out * k)))
-        for row in range(n):
-            found = np.dot(signals[row], products[row].reshape((n_out, k)))
-            for action in range(n_actions):
-                for e in range(k):
-                    errors[row, action, e] += found[action, e]
+    if n >= MANY_ROWS:
+        _add_by_output(inputs, signals, gap, errors)
         return
+    places = np.empty(n_out, np.int64)
     for row in range(n):
-        product = np.zeros((counts[row], k), F)
+        count = 0
+        for j in range(n_out):
+            places[count] = j
+            count += _is_used(signals, row, j)
+        product = np.zeros((count, k), F)
         for i in range(n_in):
-            x = inputs[row, i]
-            for j in range(counts[row] if x != 0 else 0):
-                place = np.uint64(places[row, j])
-                for e in range(k):
-                    product[j, e] += x * gap[i, place, e]
-        for action in range(n_actions):
-            for j in range(counts[row]):
-                signal = signals[row, action, places[row, j]]
-                for e in range(k):
-                    errors[row, action, e] += signal * product[j, e]
+            for j in range(count if inputs[row, i] != 0 else 0):
+                _add_scaled(gap[i, places[j]], inputs[row, i], product[j])
+        for action, j in np.ndindex(n_actions, count):
+            _add_scaled(product[j], signals[row, action, places[j]], errors[row, action])
 
 
 @kernel

@@ -85,6 +85,9 @@ class Learner:
         carries = network.recur(observations.inputs, to_device(memory, observations.device))[1]
         return carries.contiguous().cpu().numpy()
 
+    def load(self, observations: ObservationBatch) -> None:
+        """Get ready to meet these."""
+
     def heads(self) -> tuple[Head, Head]:
         """The twins of the online and the average network's, if they have one."""
         online, average = (network.head.twin() for network in (self.online, self.average or self.online))

@@ -35,6 +35,7 @@ class CompiledLearner(Learner):
     """Its cost follows the inputs that are not zero, however many others there are."""
 
     _compiled_for: Any = None
+    _given: tuple[Any, ...]  # what the job was last told
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy's arrays would no longer be views, so it compiles its own when it is refreshed."""
@@ -59,27 +60,31 @@ class CompiledLearner(Learner):
 
     def values(self, observations: ObservationBatch, memory: np.ndarray, average: bool = False) -> np.ndarray:
         while not (values := q_values(self.chains, observations.ids, memory, average)).shape[1]:
-            self.chains.online.load(observations)
+            self.load(observations)
         return values
 
     def carries(self, observations: ObservationBatch, memory: np.ndarray) -> np.ndarray:
         while not (outputs := core_outputs(self.chains, observations.ids, memory)).shape[1]:
-            self.chains.online.load(observations)
+            self.load(observations)
         return outputs[:, -len(self._gains) :] / self._gains
+
+    def load(self, observations: ObservationBatch) -> None:
+        self.chains.online.load(observations)
 
     def heads(self) -> tuple[Head, Head]:
         return self.chains.online.head, self.chains.average.head
 
     def update(self, batch: Batch, backup: Backup, max_norm: float) -> float:
         job = self._job_for(batch, backup, max_norm)
-        while not learn_if_ready(job):
-            self._load(batch)
+        if not learn_if_ready(job):
+            self._load_batch(batch)
+            learn_if_ready(job)
         return self._concluded(job)
 
     def start_update(self, batch: Batch, backup: Backup, max_norm: float) -> None:
         job = self._job_for(batch, backup, max_norm)
         if not is_ready(job):
-            self._load(batch)
+            self._load_batch(batch)
         second_core.start(_LEARN, job)
 
     def finish_update(self) -> float:
@@ -96,8 +101,11 @@ class CompiledLearner(Learner):
                 job.adam = adam
         return job
 
-    def _load(self, batch: Batch) -> None:
-        self.chains.online.load(self.reader.of_ids(batch.ids[: batch.n_ids]))
+    def _load_batch(self, batch: Batch) -> None:
+        if self.reader.passing is not None:  # these need no decoding, and are usually all that is missing
+            self.load(self.reader.passing)
+        while not is_ready(self.job):
+            self.load(self.reader.of_ids(batch.ids[: batch.n_ids]))
 
     def _concluded(self, job: Update) -> float:
         """Take any step that the job has left. Returns its loss."""
@@ -150,4 +158,4 @@ class CompiledLearner(Learner):
         else:
             wake_all_rows(optimizer)
         self.job = Update(chains=self.chains, weights=weights, anchors=pack([*self.anchors]), pull=self.pull)
-        self._given: tuple[Any, ...] = ()  # what the job was last told
+        self._given = ()
