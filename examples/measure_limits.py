@@ -1,7 +1,7 @@
 """Memory on large images, and speed and memory over a long run.
 
 ``images`` gives each agent's peak memory over 20 updates on 84 x 84 x 4 noise. ``long-run`` reports the
-memory gained, and times the last tenth of the run in turns with a twin that is in its second tenth.
+memory after each tenth, and times the last tenth of the run in turns with a twin that is in its second tenth.
 """
 
 import argparse
@@ -35,11 +35,12 @@ def on_images(agent: str) -> str:
 
 
 def over_a_long_run(agent: str, env_id: str, steps: int) -> str:
-    """The last tenth's speed over the second's, and what the process grows by in between."""
+    """The last tenth's speed over the second's, and the process's memory after each tenth before it."""
     young, old = (make_agent(agent, env_id, seed=100, device="cpu").learn(steps // 10) for _ in range(2))
-    before = psutil.Process().memory_info().rss
-    old.learn(steps * 8 // 10, reset_num_timesteps=False)
-    growth = psutil.Process().memory_info().rss - before
+    sizes = [psutil.Process().memory_info().rss]
+    for _ in range(8):
+        old.learn(steps // 10, reset_num_timesteps=False)
+        sizes.append(psutil.Process().memory_info().rss)
     stored = len(pickle.dumps(old.replay_buffer))
     # The twins take turns, so that a change in the machine's load falls on both.
     seconds = [0.0, 0.0]
@@ -50,7 +51,7 @@ def over_a_long_run(agent: str, env_id: str, steps: int) -> str:
             seconds[side] += time.process_time() - start
     return (
         f"{agent} on {env_id}: speed {seconds[0] / seconds[1]:.2f}x, "
-        f"growth {growth / 1e6:.0f} MB, saved buffer {stored / 1e6:.0f} MB"
+        f"memory {[round(size / 1e6) for size in sizes]} MB, saved buffer {stored / 1e6:.0f} MB"
     )
 
 
@@ -58,15 +59,15 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=["images", "long-run"])
     parser.add_argument(
-        "--agents",
-        nargs="+",
-        default=[name for name in AGENTS if name not in CLASSIC_AGENTS and "ppo" not in name],
+        "--agents", nargs="+", help="by default, every DQN agent's images, or approx-rnd's run"
     )
-    parser.add_argument("--steps", type=int, default=200_000)
+    parser.add_argument("--steps", type=int, default=1_000_000, help="by default, five buffers full")
     options = parser.parse_args()
+    every = [name for name in AGENTS if name not in CLASSIC_AGENTS and "ppo" not in name]
+    agents = options.agents or (every if options.measure == "images" else ["approx-rnd"])
     # A new process for each row, so that none inherits another's memory.
     with ProcessPoolExecutor(1, initializer=th.set_num_threads, initargs=(1,), max_tasks_per_child=1) as pool:
-        for name in options.agents:
+        for name in agents:
             if options.measure == "images":
                 print(pool.submit(on_images, name).result(), flush=True)
                 continue

@@ -101,7 +101,7 @@ def test_the_measures_of_memory_and_slowing_down():
     script = runpy.run_path(str(EXAMPLES / "measure_limits.py"))
     assert script["on_images"]("dqn").startswith("dqn: 20 updates, peak ")
     line = script["over_a_long_run"]("dqn", "RandomisedChain-v0", 400)
-    assert re.search(r"speed \d+\.\d\dx, growth -?\d+ MB", line)
+    assert re.search(r"speed \d+\.\d\dx, memory \[(\d+, ){8}\d+\] MB", line)
 
 
 def test_montezumas_rooms_are_counted(capsys):
