@@ -89,22 +89,17 @@ class Predictor:
     ) -> tuple[np.ndarray, State]:
         policy, masks, candidate = self.policy, self.masks, self.evidence.choice()
         arrays, is_batch = policy.obs_to_arrays(observation)
-        network, n_envs = (
-            policy.greedy_net,
-            len(next(iter(arrays.values())) if type(arrays) is dict else arrays),
-        )
+        n_envs = len(next(iter(arrays.values())) if type(arrays) is dict else arrays)
         given = self._recovered(episode_start) if policy.memory and state is None else state
-        actor, memory = (
-            self._actor(n_envs, network.width),
-            np.zeros((n_envs, network.memory_size), np.float32),
-        )
+        network = policy.greedy_net
+        actor = self._actor(n_envs, network.width)
+        memory = np.zeros((n_envs, network.memory_size), np.float32)
         if given:
             self._check(given, memory)
         if is_carried := candidate.avoids_repeats or policy.memory:
             self._resume(actor, memory, given, episode_start, arrays)
-        actor.playing.repeat_penalties.fill(
-            candidate.avoids_repeats and self.experience.config.repeat_penalty
-        )
+        penalty = candidate.avoids_repeats and self.experience.config.repeat_penalty
+        actor.playing.repeat_penalties.fill(penalty)
         if not (given or _all_start(episode_start)):  # the caller may never give a state
             candidate = self.evidence.choice(has_state=False)
         masks.for_predict(arrays, action_masks, actor.legal)

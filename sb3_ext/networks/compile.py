@@ -70,10 +70,8 @@ class Walk:
     def encode(self, space: Any, scaler: nn.Module, extractor: nn.Module) -> list[Twin]:
         """Start at the observations, and go through ``extractor``."""
         is_flat = only_flattens(extractor)
-        is_reordered = (
-            is_flat and type(extractor) is DictExtractor and extractor.names != sorted(extractor.names)
-        )
-        flattener = extractor if is_reordered else None
+        names = extractor.names if type(extractor) is DictExtractor else []
+        flattener = extractor if is_flat and names != sorted(names) else None  # rows are in order of name
         features = FeatureRows(self.site.tables, scaler, flattener, spaces.flatdim(space))
         self.site = replace(self.site, features=features)
         if is_flat:

@@ -47,10 +47,8 @@ class Inference:
         self._ids, self._step = np.arange(self._n_rows), _step()
         self._reader = Reader(ObservationCodec(space), CPU, None, network.normalize_images)
         site = Site(self._reader.tables)
-        self.chain, self._prior = (
-            compile_network(network, site),
-            network.prior and compile_network(network.prior, site),
-        )
+        self.chain = compile_network(network, site)
+        self._prior = network.prior and compile_network(network.prior, site)
         self._sources = [*self.chain.sources, *(self._prior.sources if self._prior else ())]
         self._gains = network.core.gains.numpy() if network.core else None
         self._limits = category_sizes(space)

@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, starmap
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,7 @@ class Snapshot:
         self._named = [
             own[name] for own in held for name in ("_modules", "_parameters", "_buffers") if own[name]
         ]
+        self._numbers = [(own, name) for own in held for name, value in own.items() if type(value) is float]
         self._tensors = [*module.parameters(), *module.buffers()]
         is_readable = all(tensor.is_cpu and tensor.dtype != th.bfloat16 for tensor in self._tensors)
         self._buffers = [buffer.detach().numpy() for buffer in module.buffers() if is_readable]
@@ -61,6 +62,7 @@ class Snapshot:
         return [
             *map(len, self._sized),
             *map(id, chain.from_iterable(map(dict.values, self._named))),
+            *starmap(dict.get, self._numbers),
             *map(th.Tensor.data_ptr, self._tensors),
             *map(np.ndarray.tobytes, self._buffers),
         ]

@@ -156,10 +156,8 @@ class Hindsight:
         indices, parts = batch.indices[places], buffer.decode(real)
         (_, achieved, desired), real_goals = parts[ACHIEVED], parts[DESIRED][1].copy()
         parts[DESIRED][:2] = desired
-        reader, rows = (
-            self.experience.reader,
-            {name: part[:2].reshape(-1, *part.shape[2:]) for name, part in parts.items()},
-        )
+        reader = self.experience.reader
+        rows = {name: part[:2].reshape(-1, *part.shape[2:]) for name, part in parts.items()}
         reader.passing = reader.of_ids(made_up.ravel(), rows)
         rewards = self._rewards(indices, achieved, desired)
         ended = self._terminations(indices, has_ended, achieved, desired, real_goals)

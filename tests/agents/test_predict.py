@@ -98,6 +98,18 @@ def test_predict_follows_a_change_at_once(model, change):
     np.testing.assert_array_equal(after, model.q_net(th.from_numpy(observations)).argmax(1))
 
 
+def test_predict_and_the_learner_follow_a_layer_s_setting(small, noise_env):
+    model = (
+        small("dqn", noise_env(VECTOR), policy_kwargs={"activation_fn": th.nn.LeakyReLU}).learn(40).learn(20)
+    )
+    inference, chains = Inference(model.q_net), model.loop.main.learner.chains
+    assert inference.is_of(model.q_net)
+    for network in (model.q_net, model.q_net_target):
+        network.q_net[2].negative_slope = 0.5
+    assert not inference.is_of(model.q_net)
+    assert model.learn(1).loop.main.learner.chains is not chains
+
+
 def test_only_a_large_batch_goes_through_torch(model, monkeypatch):
     sizes, plain = [], Predictor._step_in_torch
     monkeypatch.setattr(

@@ -37,12 +37,8 @@ def _add_by_output(inputs: Matrix, signals: Cube, gap: Cube, errors: Cube) -> No
     clear_scratch()
     (n, n_actions, n_out), (n_in, _, k) = signals.shape, gap.shape
     (bounds, columns, values), flat = sparse_rows(inputs), gap.reshape((n_in, n_out * k))
-    own, chosen, rows, mark = (
-        empty_matrix(n_in, k),
-        np.empty_like(bounds),
-        np.empty(n, np.int64),
-        scratch_mark(),
-    )
+    own, mark = empty_matrix(n_in, k), scratch_mark()
+    rows, chosen = np.empty(n, np.int64), np.empty_like(bounds)
     for j in range(n_out):
         count = 0
         for row in range(n):

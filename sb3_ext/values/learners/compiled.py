@@ -127,6 +127,7 @@ class CompiledLearner(Learner):
         moments = [moment for state in self.optimizer.state.values() for moment in state.values()]
         return [
             [tensor.data_ptr() for tensor in (*tensors, *moments, *self.anchors) if th.is_tensor(tensor)],
+            self.online.describe(),  # which has such settings as a leak
             is_plain(self.optimizer, type(self.optimizer), self.parameters),
             contents(self.online.scaler, *(m for m in self.online.modules() if isinstance(m, Cells))),
         ]
