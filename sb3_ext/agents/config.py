@@ -89,7 +89,7 @@ class Config:
     :param repeat_penalty: what a candidate that avoids repeats takes off an action, in the rewards' unit, for
         each time that the episode has tried it on the same observation. With 0 there is no such candidate
     :param loop_cost: the share of a positive hurried value that a step loses if its episode comes back to the
-        observation that it left
+        observation that it left. With hindsight, any other step loses a quarter as much
     :param cut_trace: how much of the next step's error a target takes in, where that action was not
         greedy. It applies only while new state-action pairs turn up
     :param best_fraction: share of replay drawn from the steps of the 100 best episodes

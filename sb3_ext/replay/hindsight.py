@@ -88,16 +88,29 @@ def _steps_within_episode(ring: Ring, index: int, forwards: bool) -> int:
     return count
 
 
+@part
+def _draw_goal(ring: Ring, random: Random, index: int, strategy: int) -> int:
+    """A transition of the same episode."""
+    last = _steps_within_episode(ring, index, True)
+    first = last if strategy == FINAL else 0
+    if strategy == EPISODE:
+        first = -_steps_within_episode(ring, index, False)
+    return (index + (first + below(random, last - first + 1)) * ring.n_envs) % ring.size
+
+
 @deferred
 def draw_goals(
     ring: Ring, random: Random, batch: Batch, n_sampled_goal: int, strategy: int
 ) -> tuple[Indices, IndexTable, IndexTable, Flags]:
-    """Give some of the batch's sequences new goals, and break those into steps.
+    """Give some of the batch's sequences new goals.
+
+    A sequence keeps its goal, so that returns travel back along it. It breaks where it reaches a future one,
+    which leaves each step's own as likely to be any of its future as if it had been drawn alone.
 
     Returns those steps' places; the ids of s, s' and the observation that reached the goal; the ids that
     s and s' now have in ``rows`` and ``next_rows``; and whether each step really terminated.
     """
-    places, count, is_real = np.empty(len(batch.indices), np.int64), 0, False
+    places, count, is_real, goal = np.empty(len(batch.indices), np.int64), 0, False, 0
     for i in range(len(places)):
         if not (i and batch.follows[i - 1]):
             is_real = below(random, 1 + n_sampled_goal) == 0
@@ -107,16 +120,13 @@ def draw_goals(
     ended = np.empty(count, np.bool_)
     for j, i in enumerate(places[:count]):
         index = batch.indices[i]
-        last = _steps_within_episode(ring, index, True)
-        first = last if strategy == FINAL else 0
-        if strategy == EPISODE:
-            first = -_steps_within_episode(ring, index, False)
-        goal = (index + (first + below(random, last - first + 1)) * ring.n_envs) % ring.size
+        if not (i and batch.follows[i - 1]):
+            goal = _draw_goal(ring, random, index, strategy)
         real[0, j], real[1, j] = ring.observations[index], ring.next_observations[index]
         real[2, j], ended[j] = ring.next_observations[goal], has_terminated(ring, index)
         batch.rows[i] = made_up[0, j] = mixed(real[0, j], real[2, j])
         batch.next_rows[i] = made_up[1, j] = mixed(real[1, j], real[2, j])
-        batch.follows[i] = False
+        batch.follows[i] &= strategy != FUTURE or index != goal
     return places[:count], real, made_up, ended
 
 
@@ -145,7 +155,7 @@ class Hindsight:
         self.env = env
 
     def relabel(self, batch: Batch) -> Relabelled:
-        """Replace the ids in ``rows`` and ``next_rows`` of some sequences, and break those into steps."""
+        """Replace the ids in ``rows`` and ``next_rows`` of some sequences."""
         buffer: Any = self.experience.buffer
         strategy = STRATEGIES.index(buffer.goal_selection_strategy)
         places, real, made_up, has_ended = draw_goals()(

@@ -31,6 +31,7 @@ class TaskObjective(Struct):
     base: float
     unit: float
     loop_cost: float
+    step_cost: float
 
 
 @kernel
@@ -42,7 +43,7 @@ def draw_task_batch(objective: TaskObjective, sampler: Sampler, episodes: Episod
     for i, index in enumerate(batch.indices):
         batch.rewards[i].fill(ring.rewards[index])
         batch.ended[i] = has_terminated(ring, index)
-        batch.costs[i] = objective.loop_cost * episodes.opens_loop[index]
+        batch.costs[i] = max(objective.loop_cost * episodes.opens_loop[index], objective.step_cost)
         if sampler.may_pick_by_outcome:  # for the hurried estimate alone
             batch.masks[i, 0] = not batch.lucky[i]
 
@@ -134,7 +135,8 @@ class ScaledValue(Value):
         draw_task_batch(self.objective, self.sampler, self.experience.episodes, batch)
         if self.hindsight:
             places, rewards, ended = self.hindsight.relabel(batch)
-            batch.rewards[places], batch.ended[places], batch.costs[places] = rewards[:, None], ended, 0
+            batch.rewards[places], batch.ended[places] = rewards[:, None], ended
+            batch.costs[places] = self.objective.step_cost
             if self.scale.note_rewards(rewards, ended):
                 self.tune()
         scale_task_batch(self.objective, self.experience.ring, batch)

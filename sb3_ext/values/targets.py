@@ -177,9 +177,9 @@ def unbiased_targets(values: Readings, steps: Steps, backup: Backup, length: int
     and else ``cut_trace``. Since c does not depend on how a' turned out, and y' - Q(s', a') averages to zero
     once Q is right, neither exploring nor luck moves the values that it settles at.
 
-    The hurried estimate differs in two ways, either of which can change the best policy. A step on a loop
-    loses a share of a positive y. And where a' was not greedy and y' beat V(s'), a share ``imitation`` of
-    that excess is added, which favours luck.
+    The hurried estimate differs in two ways, either of which can change the best policy. A step loses its
+    cost, which is a share of a positive y. And where a' was not greedy and y' beat V(s'), a share
+    ``imitation`` of that excess is added, which favours luck.
     """
     value, is_greedy, past = values.next_best, values.is_next_greedy, values.past
     # A member's sequence stops at a transition that is masked from it.

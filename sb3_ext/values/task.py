@@ -17,6 +17,8 @@ from sb3_ext.values.value import Situation, by_output, no_memory
 TRACE = 0.8
 # See ``targets.unbiased_targets``.
 IMITATION = 0.6
+# With hindsight every step bears this share of ``loop_cost``, as a made-up episode's loops are unknown.
+UNDER_HINDSIGHT = 0.25
 
 
 class TaskValue(ScaledValue):
@@ -69,7 +71,9 @@ class TaskValue(ScaledValue):
         super().tune()
         config, sampler, backup = self.config, self.sampler, self.backup
         sampler.distinct_fraction = config.distinct_fraction * self.favours_rare
-        sampler.may_pick_by_outcome, self.objective.loop_cost = self.has_hurried, config.loop_cost
+        sampler.may_pick_by_outcome = self.has_hurried
+        self.objective.loop_cost = config.loop_cost
+        self.objective.step_cost = UNDER_HINDSIGHT * config.loop_cost if self.hindsight else 0.0
         # With nothing new left to find, precision matters more than speed.
         backup.trace, backup.cut_trace = TRACE, 0.0 if self.discovery.has_stalled else config.cut_trace
         backup.hurried, backup.imitation = 1 if self.has_hurried else -1, IMITATION

@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.her import GoalSelectionStrategy
 
 from sb3_ext import ApproxRNDDQN
+from sb3_ext.values.scaled import draw_task_batch
 
 HER = {"replay_buffer_class": HerReplayBuffer}
 
@@ -73,6 +74,28 @@ def test_goals_come_from_the_steps_own_episode(strategy, goal_steps, n_envs, sma
     assert len(goals) / 2000 == pytest.approx(0.75, abs=0.05)
     assert (goals // 100 == reached // 100).all() and set(goals[reached % 100 == 3] % 100) == goal_steps
     np.testing.assert_array_equal(rewards, reached == goals)
+
+
+@pytest.mark.parametrize("strategy", ["future", "final", "episode"])
+def test_a_sequence_keeps_its_goal_until_it_has_passed_a_future_one(strategy, small):
+    settings = {"goal_selection_strategy": strategy, "n_sampled_goal": 1}
+    model = small("dqn", Counter(), replay_buffer_kwargs=settings, **HER).learn(40)
+    model.train(1, 2000)
+    main, batch = model.loop.main, model.loop.main.batch
+    draw_task_batch(main.objective, main.sampler, main.experience.episodes, batch)
+    places, _, _ = main.hindsight.relabel(batch)
+    inputs = main.experience.reader.of_ids(batch.next_rows[places]).inputs
+    reached, goals = (inputs[name].numpy().ravel() for name in ("achieved_goal", "desired_goal"))
+    follows = batch.follows[places[:-1]]
+    assert len(places) / 2000 == pytest.approx(0.5, abs=0.06) and follows.mean() > 0.2
+    np.testing.assert_array_equal(goals[:-1][follows], goals[1:][follows])
+    assert (goals >= reached).all() == (strategy != "episode")
+
+
+def test_only_under_hindsight_does_every_step_cost_the_hurried_estimate(small):
+    for settings, cost in [({}, 0), (HER, 0.1), (HER | {"loop_cost": 0}, 0)]:
+        model = small("dqn", Counter(), **{"loop_cost": 0.4} | settings).learn(40)
+        np.testing.assert_allclose(model.loop.main.batch.costs, cost)
 
 
 @pytest.mark.parametrize("ends", [False, True])
