@@ -86,6 +86,12 @@ class Trials(Part):
         ]
 
     @property
+    def rivals(self) -> list[Candidate]:
+        """The candidates that get trials. Until something is repeated, avoiding repeats changes nothing."""
+        ring = self.experience.ring
+        return [c for c in self.candidates if not c.avoids_repeats or ring.pairs.n < ring.n_stored]
+
+    @property
     def returns(self) -> list[float]:
         """The recent ones of the policy that ``predict`` would use."""
         since, chosen = (1 - RECENT_SHARE) * self.steps, self.evidence.choice().name
@@ -102,7 +108,7 @@ class Trials(Part):
             self.running.pop(env, None)  # a reset cut it short
             self._release(env)
             if self.ahead <= 0 and self._share(env):
-                self._start(env, min(self.candidates, key=self._n_tried))
+                self._start(env, min(self.rivals, key=self._n_tried))
         self._find_next_cut()
 
     def end_episodes(self, envs: np.ndarray) -> None:
@@ -169,7 +175,7 @@ class Trials(Part):
             return
         total = self._discounted_return(indices)
         self.waiting[CANDIDATES.index(trial.candidate)].append(total)
-        if all(self.waiting[CANDIDATES.index(candidate)] for candidate in self.candidates):
+        if all(self.waiting[CANDIDATES.index(candidate)] for candidate in self.rivals):
             returns = [own.pop(0) if own else None for own in self.waiting]
             outlier_size, self.doubt = max(self.value.outlier_size, self.doubt), 0.0
             self.evidence.add_round(returns, self.steps + 1, self.value.unit, outlier_size)

@@ -75,6 +75,12 @@ def test_old_evidence_gives_way():
     assert (choices[19], choices[-1]) == (HURRIED, PLAIN)
 
 
+def test_repeats_are_avoided_in_trials_only_once_there_has_been_one(small, noise_env):
+    never, soon = noise_env(gym.spaces.Box(-1, 1, (3,))), Wage(3, True)
+    assert small("dqn", never).learn(50).loop.trials.rivals == [PLAIN, HURRIED]
+    assert small("dqn", soon).learn(50).loop.trials.rivals == list(CANDIDATES)
+
+
 class Wage(gym.Env):
     """Each step pays its number, whatever the action, until the episode ends or is cut short."""
 
