@@ -90,6 +90,18 @@ def test_the_time_to_a_target_is_infinite_unless_it_is_reached(target, is_reache
     assert model.num_timesteps == (1000 if is_reached else 2000)
 
 
+def test_sac_gets_the_processor_time_that_our_run_took(capsys):
+    script = runpy.run_path(str(EXAMPLES / "control_against_sac.py"))
+    script["race"].__globals__.update(
+        make=lambda task, repeat: gym.wrappers.RepeatAction(gym.make(task), repeat), N_EPISODES=1
+    )
+    script["STEPS"]["Pendulum-v1"] = 400
+    script["race"]("Pendulum-v1", 0, 4)
+    ours, peer = (line.split(",") for line in capsys.readouterr().out.splitlines())
+    assert ours[:4] == ["Pendulum-v1", "approx-rnd", "0", "400"] and peer[1] == "SAC" and ours[4] == peer[4]
+    assert float(ours[5]) < 0 and float(peer[5]) < 0
+
+
 def test_the_measure_of_many_runs_trains_only_one(tmp_path):
     script = runpy.run_path(str(EXAMPLES / "measure_sweeps.py"))
     script["many_runs"].__globals__["seconds"] = lambda *line: float(main(list(map(str, line))))
