@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from sb3_ext.agents.base import BaseDQN
 
 IMAGE_BUFFER_BYTES = 2 * 10**9
+# Nearby continuous actions differ so little in value that Q must fit more closely to tell them apart.
+FINE_UPDATES = 4
 # Whoever gives one of these means it as Stable-Baselines3 does, beside its default for the other.
 PARTNERS = {"target_update_interval": {"tau": 1.0}, "exploration_initial_eps": {"exploration_fraction": 0.1}}
 BUFFER_SETTINGS = ("action_levels", "n_members", "mask_prob", "reward_noise")
@@ -47,7 +49,9 @@ def make_config(model: "BaseDQN", names: list[str], defaults: dict[str, Any]) ->
     given = {name: held[name] for name in names if name in held}
     defaults = WITH_MEMORY | defaults if given.get("memory") is True else defaults
     size = _buffer_size(model.observation_space, defaults.get("buffer_size", Config.buffer_size))
-    by_spaces: dict[str, Any] = {"gradient_steps": model.n_envs, "buffer_size": size}
+    is_fine = isinstance(model.action_space, spaces.Box) and (defaults | given).get("action_levels") is None
+    n_updates = model.n_envs * (FINE_UPDATES if is_fine else 1)
+    by_spaces: dict[str, Any] = {"gradient_steps": n_updates, "buffer_size": size}
     if not is_shipped(model.policy_kwargs.get("features_extractor_class", _default_extractor(model))):
         by_spaces["input_scale"] = None
     config = Config(**defaults | by_spaces | implied_by(given) | given)

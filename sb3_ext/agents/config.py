@@ -59,7 +59,8 @@ class Config:
     Those that are not described here mean what they do in Stable-Baselines3's DQN.
 
     :param buffer_size: by default 500,000 with ``memory``, and no more images than fit in 2 GB
-    :param gradient_steps: by default one for each parallel env at construction, to keep the update rate
+    :param gradient_steps: by default one for each parallel env at construction, to keep the update rate,
+        or four for each with a ``Box`` of actions and no ``action_levels``
     :param n_steps: the length of a replayed sequence or, in a published algorithm, of an n-step return.
         A sequence is twice as long by default with ``memory``
     :param exploration_fraction: a share of the first ``learn``'s steps, so a later one never raises epsilon.

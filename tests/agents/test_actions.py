@@ -219,3 +219,17 @@ def test_the_best_policy_is_learnt(agent, kind):
         make_agent(agent, env, seed=105).learn(5000).predict(np.eye(10, dtype="f"), deterministic=True)
     )
     assert env.unwrapped.optimality(actions) >= 0.95
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "each"),
+    [
+        ("approx-rnd", {}, 4),
+        ("bsp", {}, 4),
+        ("approx-rnd", {"action_levels": 5}, 1),
+        ("approx-rnd-action", {}, 1),
+    ],
+)
+def test_only_fine_actions_get_more_updates(name, settings, each):
+    assert make_agent(name, make_vec_env("Pendulum-v1", 2), **settings).gradient_steps == 2 * each
+    assert make_agent(name, make_vec_env("CartPole-v1", 2)).gradient_steps == 2

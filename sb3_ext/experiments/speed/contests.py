@@ -59,7 +59,7 @@ CONTESTS = (
     _default("RandomMaze-v0", "maze"),
     _default(DOOR_KEY, "DoorKey"),
     _default(CAR, "MountainCar"),
-    _default("MountainCarContinuous-v0", "MountainCarContinuous"),
+    _default("MountainCarContinuous-v0", "MountainCarContinuous", FLAT | {"gradient_steps": 1}),
     _default(BitFlippingEnv, "hindsight on 15 bits", _HINDSIGHT, {"n_bits": 15}),
     _default("Taxi-v4" if "Taxi-v4" in gym.registry else "Taxi-v3", "masks on Taxi"),
     _default(CAR, "VecNormalize on MountainCar", is_normalised=True),
