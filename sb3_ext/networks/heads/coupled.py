@@ -14,8 +14,9 @@ from sb3_ext.networks.heads.curve import N_TERMS, peaks, terms_at
 from sb3_ext.networks.heads.dimensions import BLAME, CONTEXT, NEAR, Head
 from sb3_ext.networks.layers.twin import Site
 
-# Of all the dimensions' together. With smaller ones, a combination that beats its parts is learnt late.
-EMBEDDING_SIZE = 6.0
+# Of all the dimensions' together. Smaller ones learn late how continuous dimensions interact, and larger ones
+# overfit discrete dimensions that do not.
+FINE_EMBEDDING_SIZE, EMBEDDING_SIZE = 6.0, 1.5
 
 
 class Choice(NamedTuple):
@@ -52,9 +53,10 @@ class CoupledHead(nn.Module):
         self.n_heads, self.n_scores = layout.n_heads, self._starts[-1]
         shape = self.n_scores, CONTEXT * (self.n_heads > 1)
         self.width = sum(shape)
+        sizes = np.where(layout.is_fine, FINE_EMBEDDING_SIZE, EMBEDDING_SIZE).repeat(np.diff(self._starts))
         for name, values in {
             "weight": th.zeros(shape),
-            "embeddings": EMBEDDING_SIZE * th.randn(shape) / self.n_heads**0.5,
+            "embeddings": th.from_numpy(sizes).float()[:, None] * th.randn(shape) / self.n_heads**0.5,
         }.items():
             setattr(self, name, nn.Parameter(values) if values.numel() else values)
 
