@@ -124,12 +124,17 @@ def test_the_oracle_s_table_counts_its_runs():
         assert [agent, *counts, f"{own['greedy_optimality'].min():.2f}"] in table_rows("docs/results.md")
 
 
-def test_the_table_of_speeds_has_the_measured_ratios():
-    ratios = data("speed").set_index(["task", "peer"])["ratio"]
-    rows = table_rows("docs/speed.md")[1:]
-    assert len(rows) == ratios.xs("SB3 DQN", level="peer").size
-    for task, _, *cells in rows:
-        assert list(map(float, cells)) == ratios[task].filter(["SB3 DQN", "SBX DQN"]).tolist()
+def test_the_tables_of_speeds_have_the_measured_ratios():
+    runs = data("speed").set_index(["task", "peer"])["ratio"]
+    stock = runs[runs.index.isin(["SB3 DQN", "SB3 SAC"], level="peer")].droplevel("peer")
+    cores = runs.xs("itself on one, by the clock", level="peer")
+    expected = []
+    for task, ratio in stock.items():
+        second = cores.get(f"two cores, {task}")
+        expected.append(
+            [task.removeprefix("approx-rnd, "), f"{ratio:.1f}", *([f"{second:.2f}"] if second else [])]
+        )
+    assert [row for row in table_rows("docs/speed.md") if row[1] != "Ratio"] == expected
 
 
 @pytest.mark.parametrize(

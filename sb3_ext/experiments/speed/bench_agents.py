@@ -1,5 +1,6 @@
 """Training speed beside stock Stable-Baselines3 DQN and SBX's, in environment steps."""
 
+import warnings
 from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -49,7 +50,8 @@ def _rows(contest: Contest, seconds: float) -> Iterator[Comparison]:
     ours = build_ours(contest, data)
 
     def beside(peer: str, kind: Any, cnn: Any = None) -> Comparison:
-        theirs = build_peer(kind, ours, contest, data, cnn)
+        with warnings.catch_warnings(action="ignore"):  # about its settings, which are not the user's
+            theirs = build_peer(kind, ours, contest, data, cnn)
         return compare(contest.name, peer, "steps", training(ours), training(theirs), seconds)
 
     stock = stock_class(ours)
