@@ -1,7 +1,7 @@
 """Sixteen floats as one value, for a kernel's loops along short rows.
 
 The loops that LLVM vectorises by itself take up to 64 floats at a time, and first check for overlaps, so a
-row of a small network is mostly overhead. Lanes take +, - and * with each other, or then with a number:
+row of a small network is mostly overhead. Lanes take +, -, * and / with each other, or then with a number:
 
     for j in range(0, width, LANES):
         store(y, (i, j), load(x, (i, j)) * scale)
@@ -206,3 +206,4 @@ _define(operator.add, "fadd")
 _define(operator.iadd, "fadd")
 _define(operator.sub, "fsub")
 _define(operator.mul, "fmul")
+_define(operator.truediv, "fdiv")

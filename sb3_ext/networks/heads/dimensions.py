@@ -6,9 +6,9 @@ A choice is one number here: a position if the dimension is continuous, and else
 import numpy as np
 
 from sb3_ext.compiled.jit import Cube, F, Flags, FlagTable, Indices, Matrix, Single, Vector, in_place, inlined
-from sb3_ext.compiled.lanes import LANES, load, store, sum_of, zeros
+from sb3_ext.compiled.lanes import LANES, lane, load, permutation, store, sum_of, where_positive, zeros
 from sb3_ext.compiled.structs import Struct
-from sb3_ext.networks.heads.curve import CELLS, N_CELLS, N_SEGMENTS, N_TERMS, PIECES
+from sb3_ext.networks.heads.curve import CELLS, N_SEGMENTS, N_TERMS, PIECES
 
 CONTEXT = 2 * LANES
 # A position this close to the best one counts as greedy, so that a trace passes through it.
@@ -16,6 +16,10 @@ NEAR = 0.25
 # A dimension takes this share of its slope where a later one was not greedy, and may be the one to blame.
 # Otherwise the many poor endings of a choice would hide its one good one.
 BLAME = 0.3
+_LOW, _MIDDLE, _HIGH, _ = CELLS
+# The rounds of a knock-out within each cell: pairs of segments, fours, and the middle cell's two fours.
+_PAIRS, _FOURS = (permutation([j ^ bit for j in range(LANES)]) for bit in (1, 2))
+_EIGHTS = permutation([j ^ 12 * (_MIDDLE <= j < _HIGH) for j in range(LANES)])
 
 
 class Head(Struct):
@@ -30,21 +34,20 @@ class Head(Struct):
     embeddings_gradient: Matrix
     by_term: Cube  # the curve's pieces
     by_segment: Cube
-    cells: Indices
+    segments: Vector
     hidden: Vector  # the context, and the embeddings so far
     active: Vector  # its ReLU
     scores: Vector  # of the present dimension
     tops: Vector  # for each of its outputs, the best score
     choices: Vector  # and the choice that has it
     features: Vector
-    pieces: Matrix
 
     def __init__(self, heads: np.ndarray, starts: np.ndarray, is_fine: np.ndarray) -> None:
-        super().__init__(heads=heads, starts=starts, is_fine=is_fine, cells=np.array(CELLS))
+        super().__init__(heads=heads, starts=starts, is_fine=is_fine)
         self.by_term, self.by_segment = PIECES, PIECES.T.copy()
         self.hidden, self.active = np.zeros((2, CONTEXT), F)
         self.scores, self.tops, self.choices, self.features = np.zeros((4, np.diff(starts).max()), F)
-        self.pieces = np.zeros((3, N_SEGMENTS), F)
+        self.segments = np.arange(N_SEGMENTS, dtype=F)
 
 
 @inlined
@@ -63,9 +66,9 @@ def load_own(head: Head, k: int, outputs: Cube, row: int, member: int) -> None:
 
 @inlined
 def activate(head: Head) -> None:
-    hidden, active = head.hidden, head.active
-    for j in range(CONTEXT):
-        active[j] = max(hidden[j], F(0))
+    for j in range(0, CONTEXT, LANES):
+        hidden = load(head.hidden, j)
+        store(head.active, j, where_positive(hidden, hidden, zeros()))
 
 
 @in_place
@@ -81,25 +84,23 @@ def couple(head: Head, k: int) -> None:
 @in_place
 def _find_peaks(head: Head) -> None:
     """``curve.peaks``."""
-    a, b, c, by_term, pieces = zeros(), zeros(), zeros(), head.by_term, head.pieces
+    a, b, c, by_term = zeros(), zeros(), zeros(), head.by_term
     for j in range(N_TERMS):
         weight = head.scores[j]
         a += load(by_term, (j, 0, 0)) * weight
         b += load(by_term, (j, 1, 0)) * weight
         c += load(by_term, (j, 2, 0)) * weight
-    store(pieces, (0, 0), a)
-    store(pieces, (1, 0), b)
-    store(pieces, (2, 0), c)
-    for cell in range(N_CELLS):
-        top, position = F(-np.inf), F(0)
-        for j in range(head.cells[cell], head.cells[cell + 1]):
-            slope, bend = pieces[1, j], pieces[2, j]
-            # Few segments have a vertex, and only those need a division.
-            t = slope / (F(-2) * bend) if 0 < slope < F(-2) * bend else F(slope + bend > 0)
-            value = pieces[0, j] + t * (slope + t * bend)
-            position = F(j) + t if value > top else position
-            top = max(value, top)
-        head.tops[cell], head.choices[cell] = top, position / F(N_SEGMENTS)
+    ends, span = where_positive(b + c, zeros() + 1, zeros()), c * -2
+    t = where_positive(b, where_positive(span - b, b / span, ends), ends)
+    tops, places = a + t * (b + t * c), (t + load(head.segments, 0)) / N_SEGMENTS
+    lead = _PAIRS(tops) - tops
+    tops, places = where_positive(lead, _PAIRS(tops), tops), where_positive(lead, _PAIRS(places), places)
+    lead = _FOURS(tops) - tops
+    tops, places = where_positive(lead, _FOURS(tops), tops), where_positive(lead, _FOURS(places), places)
+    lead = _EIGHTS(tops) - tops
+    tops, places = where_positive(lead, _EIGHTS(tops), tops), where_positive(lead, _EIGHTS(places), places)
+    for cell, first in enumerate((_LOW, _MIDDLE, _HIGH)):
+        head.tops[cell], head.choices[cell] = lane(tops, first), lane(places, first)
 
 
 @inlined

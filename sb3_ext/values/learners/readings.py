@@ -3,7 +3,7 @@
 import numpy as np
 
 from sb3_ext.compiled.jit import Cube, F, FlagTable, Matrix, Single, Vector, in_place, inlined, part
-from sb3_ext.compiled.lanes import LANES, load, store
+from sb3_ext.compiled.lanes import LANES, load, store, where_positive, zeros
 from sb3_ext.networks.heads.dimensions import (
     BLAME,
     CONTEXT,
@@ -92,9 +92,11 @@ def read_through(
 
 @in_place
 def _add_features(head: Head, k: int, choice: Single, factor: Single, target: Vector, start: int) -> None:
-    low, high = find_features(head, k, choice)
-    for j in range(low, high):
-        target[start + j] += factor * head.features[j]
+    if head.is_fine[k]:
+        find_features(head, k, choice)
+        store(target, start, load(target, start) + load(head.features, 0) * factor)
+    else:
+        target[start + int(choice)] += factor
 
 
 @in_place
@@ -102,13 +104,11 @@ def _back_through_coupling(head: Head, k: int, by_scores: Vector, by_hidden: Vec
     activate(head)
     start, gradient = head.starts[k], head.weight_gradient
     for at in range(0, CONTEXT, LANES):
-        active, total = load(head.active, at), load(head.active, at) * F(0)
+        active, total = load(head.active, at), zeros()
         for j in range(head.starts[k + 1] - start):
             store(gradient, (start + j, at), load(gradient, (start + j, at)) + active * by_scores[j])
             total += load(head.weight, (start + j, at)) * by_scores[j]
-        store(head.active, at, total)
-    for j in range(CONTEXT):
-        by_hidden[j] += head.active[j] if head.hidden[j] > 0 else F(0)
+        store(by_hidden, at, load(by_hidden, at) + where_positive(active, total, zeros()))
 
 
 @in_place
