@@ -5,8 +5,8 @@ strict: true
 theme: readthedocs
 nav:
   - index.md
-  - Tutorials: [tutorials/first-agent.md, tutorials/own-task.md, tutorials/own-bonus.md]
-  - How to: [how-to/actions.md, how-to/masks.md, how-to/goals.md, how-to/memory.md, how-to/not-learning.md]
+  - Tutorials: [tutorials/first-agent.md, tutorials/own-task.md, tutorials/own-grid.md, tutorials/own-bonus.md]
+  - How to: [how-to/grids.md, how-to/actions.md, how-to/masks.md, how-to/goals.md, how-to/memory.md, how-to/not-learning.md]
   - Reference:
       - Environments:
           [environments/chain.md, environments/maze.md, environments/deep-sea.md, environments/swing-up.md, environments/key-door.md, environments/bandits.md, environments/oracle.md]
