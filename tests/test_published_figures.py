@@ -12,11 +12,12 @@ from sb3_ext.experiments.sweeps.experiment import load_experiment
 
 ROOT = Path(__file__).parents[1]
 RETURNS = [
-    "outside",
     "outside-hard",
     "memory",
     "memory-hard",
     "continuous",
+    "other-spaces",
+    "point-maze",
 ]  # the data behind the tables of returns
 
 
@@ -60,8 +61,27 @@ def test_the_table_of_grids_has_the_held_out_returns_where_there_are_any():
     assert len(expected) == 5 and [row for row in expected if row not in rows] == []
 
 
+def test_the_table_of_control_has_both_agents_returns_and_steps():
+    runs = data("control").groupby(["environment", "agent"])
+    returns, steps = runs["greedy_return"].agg(median_and_range).unstack(), runs["steps"].median().unstack()
+    expected = [
+        [
+            task,
+            *(cell for agent in ("approx-rnd", "SAC") for cell in (f"{steps[agent][task]:,.0f}", own[agent])),
+        ]
+        for task, own in returns.iterrows()
+    ]
+    assert len(expected) == 3 and [row for row in expected if row not in table_rows("docs/results.md")] == []
+
+
+def test_every_agent_passes_every_oracle_task_with_other_actions():
+    scores = data("oracle-actions").groupby("agent")["greedy_optimality"]
+    assert scores.size().tolist() == [25] * 3 and scores.min().min() >= 0.95
+
+
 def test_the_readme_s_headlines_are_the_medians():
-    runs = data(*RETURNS).query("agent == 'approx-rnd'")
+    field = data("field").replace("DoorKey", "DoorKey-8x8").query("environment != 'MountainCarContinuous'")
+    runs = pd.concat([field, data(*RETURNS)]).query("agent == 'approx-rnd'")
     medians = runs.groupby(runs["environment"].map(short_name).to_numpy())["greedy_return"].median()
     rows = [row for row in table_rows("README.md") if re.fullmatch(r"[\d,]+", row[1])]
     tasks = [re.sub(r"^MiniGrid's |, with memory$", "", row[0]) for row in rows]
