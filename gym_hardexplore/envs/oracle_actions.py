@@ -31,10 +31,8 @@ def aimed(rng: np.random.Generator) -> Task:
 def agreeing(rng: np.random.Generator) -> Task:
     """Four dials. Each pays a little at one value, but one combination of other values pays most."""
     sizes = (N_VALUES,) * N_DIALS
-    settings, lures = (
-        np.indices(sizes).reshape(N_DIALS, -1).T,
-        rng.integers(N_VALUES, size=(N_STAGES, 1, N_DIALS)),
-    )
+    settings = np.indices(sizes).reshape(N_DIALS, -1).T
+    lures = rng.integers(N_VALUES, size=(N_STAGES, 1, N_DIALS))
     best = (lures + rng.integers(1, N_VALUES, size=lures.shape)) % N_VALUES
     rewards = np.where((settings == best).all(2), 1, 0.6 * (settings == lures).mean(2))
     return replace(_stages(rewards), dials=sizes)

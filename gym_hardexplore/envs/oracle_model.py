@@ -72,10 +72,8 @@ def optimal_q_values(task: Task) -> np.ndarray:
     (moves, rewards), legal = _expectations(task), legal_actions(task)
     q_values = np.zeros(rewards.shape)
     for _ in range(N_BACKUPS):
-        q_values, before = (
-            np.where(legal, rewards + GAMMA * (moves @ q_values.max(axis=1)), -np.inf),
-            q_values,
-        )
+        before = q_values
+        q_values = np.where(legal, rewards + GAMMA * (moves @ before.max(axis=1)), -np.inf)
         if np.array_equal(q_values, before):
             break
     return q_values

@@ -14,10 +14,8 @@ MARGIN = 1e-4
 @inlined
 def _cell(actor: Actor, env: int, head: int) -> tuple[float, float, float]:
     """The lowest position, the level and the highest position of the chosen output."""
-    level, reach = (
-        (actor.actions[env, head] - actor.heads[head]) / (N_CELLS - 1),
-        0.5 / (N_CELLS - 1) - MARGIN,
-    )
+    level = (actor.actions[env, head] - actor.heads[head]) / (N_CELLS - 1)
+    reach = 0.5 / (N_CELLS - 1) - MARGIN
     return max(level - reach, 0.0), level, min(level + reach, 1.0)
 
 

@@ -78,11 +78,10 @@ class WholePolicy(nn.Module):
         masks = observations[self.mask_name] if action_masks is None and self.mask_name else action_masks
         if masks is not None:
             extra = extra.masked_fill(~layout.legal_outputs(masks.flatten(1) != 0), -th.inf)
-        outputs, positions = (
-            network.head.choose(values, extra)
-            if network.head
-            else (layout.best_outputs(values + extra), None)
-        )
+        if network.head:
+            outputs, positions = network.head.choose(values, extra)
+        else:
+            outputs, positions = layout.best_outputs(values + extra), None
         if core:
             flags = FLAG * self._by_column(th.zeros_like(repeats).scatter(1, outputs, 1.0)).clamp(max=1)
             memory = th.cat([flags, tries, carries], dim=1)

@@ -133,18 +133,13 @@ def as_batch(observation: Any, space: Any) -> tuple[Any, bool] | None:
         array, shape = np.array(observation), space.shape
         if array.dtype.kind not in "fiub":
             return None
-        return (
-            (array[None], False)
-            if array.shape == shape
-            else (array, True)
-            if array.shape[1:] == shape
-            else None
-        )
+        if array.shape == shape:
+            return array[None], False
+        return (array, True) if array.shape[1:] == shape else None
     if observation.keys() != getattr(space, "spaces", {}).keys():
         return None
     parts: dict[str, Any] = {name: as_batch(observation[name], part) for name, part in space.items()}
     if None in parts.values() or len({(len(array), is_batch) for array, is_batch in parts.values()}) > 1:
         return None
-    return {name: array for name, (array, _) in parts.items()}, any(
-        is_batch for _, is_batch in parts.values()
-    )
+    arrays = {name: array for name, (array, _) in parts.items()}
+    return arrays, any(is_batch for _, is_batch in parts.values())

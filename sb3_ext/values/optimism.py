@@ -90,11 +90,9 @@ class Optimism(Part):
             return np.nan_to_num(ring.earned[indices])
         # Computed now, not when the step was stored, so that old steps lose their novelty.
         values = self.steady.values((ring.next_states if state_only else ring.states)[indices])
-        return (
-            values[:, 0]
-            if state_only
-            else values[np.arange(len(values))[:, None], ring.actions[indices]].mean(1)
-        )
+        if state_only:
+            return values[:, 0]
+        return values[np.arange(len(values))[:, None], ring.actions[indices]].mean(1)
 
     def refresh(self) -> None:
         self.recent.expiries.fill(0)

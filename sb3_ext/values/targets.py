@@ -93,13 +93,10 @@ def taken_and_best(
     count, legal = len(outputs), outputs.new_ones(len(outputs), layout.n_outputs, dtype=th.bool)
     chosen = th.as_tensor(layout.outputs(actions, count), device=outputs.device)
     if head is None:
-        return th.stack(
-            [taken(outputs, chosen), best_value(outputs, outputs, legal, layout.heads.tolist())], 2
-        )
-    best, positions = (
-        head.best_value(outputs, outputs, legal),
-        outputs.new_tensor(layout.positions(actions, count)),
-    )
+        best = best_value(outputs, outputs, legal, layout.heads.tolist())
+        return th.stack([taken(outputs, chosen), best], dim=2)
+    best = head.best_value(outputs, outputs, legal)
+    positions = outputs.new_tensor(layout.positions(actions, count))
     return th.stack([best - head.shortfall(outputs, legal, chosen, positions)[0], best], dim=2)
 
 

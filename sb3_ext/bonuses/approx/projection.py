@@ -228,10 +228,8 @@ def _narrowed(whole: Matrix, actions: Indices, k: int) -> tuple[Matrix, Matrix]:
 def _project(projection: Projection, ids: Indices, actions: Indices) -> None:
     """gap -= X' (X X' + ridge I)^-1 X gap, where X holds these pairs' features."""
     tape, n, k, linears = _tape(projection.chain, ids), len(ids), projection.k, projection.linears
-    signals, blocks = (
-        _signals(projection, ids, tape, actions),
-        [_block(projection, i) for i in range(len(linears))],
-    )
+    signals = _signals(projection, ids, tape, actions)
+    blocks = [_block(projection, i) for i in range(len(linears))]
     whole = blocks[-1]
     blocks[-1], of_last = _narrowed(whole, actions, k)
     signals.append(of_last)

@@ -71,10 +71,8 @@ def read_through(
 ) -> tuple[Cube, Cube]:
     """The readings, and the online network's ``tops`` for each transition and member in turn."""
     n, n_members = len(batch.rows), online.shape[1]
-    readings, tops = (
-        np.zeros((N_READINGS, n, n_members), F),
-        np.empty((n * n_members, len(head.is_fine), 2), F),
-    )
+    readings = np.zeros((N_READINGS, n, n_members), F)
+    tops = np.empty((n * n_members, len(head.is_fine), 2), F)
     choosing = online if double_q else old
     for i in range(n):
         for m in range(n_members):
