@@ -135,13 +135,10 @@ def test_the_unseen_baselines_have_their_best_coefficient_from_inside_its_range(
 
 
 def test_the_oracle_s_table_counts_its_runs():
-    runs = data("oracle")
-    runs["is_first"] = runs["environment"].isin(runs.query("agent == 'Stock DQN'")["environment"])
-    for agent, own in runs.groupby("agent"):
-        passed = (own["greedy_optimality"] >= 0.95).groupby(own["is_first"]).sum()
-        assert len(own) == (60 if agent == "Stock DQN" else 95)
-        counts = [str(passed.get(is_first, "Not run")) for is_first in (True, False)]
-        assert [agent, *counts, f"{own['greedy_optimality'].min():.2f}"] in table_rows("docs/results.md")
+    scores = data("oracle").groupby("agent")["greedy_optimality"]
+    expected = [[agent, str((own >= 0.95).sum()), f"{own.min():.2f}"] for agent, own in scores]
+    assert scores.size().tolist() == [95] * 4
+    assert [row for row in expected if row not in table_rows("docs/results.md")] == []
 
 
 def test_the_tables_of_speeds_have_the_measured_ratios():
