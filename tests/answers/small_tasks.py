@@ -71,7 +71,7 @@ class Drawn(gym.Env):
 
     def step(self, action):
         self.steps, self.steps_in_all = self.steps + 1, self.steps_in_all + 1
-        reward, terminated = self.outcome(int(action))
+        reward, terminated = self.outcome(action)
         return self._show(), float(reward), terminated, self.steps == self.time_limit and not terminated, {}
 
     def _show(self):
@@ -179,7 +179,7 @@ class Walk(gym.Env):
 
     def step(self, action):
         self.steps, self.steps_in_all = self.steps + 1, self.steps_in_all + 1
-        reward, ended = self.outcome(int(action))
+        reward, ended = self.outcome(action)
         return self._show(), float(reward), bool(ended), self.steps == self.time_limit and not ended, {}
 
     def view(self):
@@ -284,3 +284,24 @@ class CueThenNoise(Drawn):
 
     def outcome(self, action):
         return self.steps == 5 and action == self.cue, self.steps == 5
+
+
+class Aim(Offer):
+    """One continuous action, whose best value is neither an end nor the middle."""
+
+    action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def draw(self):
+        return [1]
+
+    def outcome(self, action):
+        return 1 - 4 * (action[0] - 0.5) ** 2, True
+
+
+class Dials(Aim):
+    """Four dials at 0 pay 1. Otherwise each dial at 2 pays 0.15, which draws every one away from 0."""
+
+    action_space = gym.spaces.MultiDiscrete([3] * 4)
+
+    def outcome(self, action):
+        return 0.15 * (action == 2).sum() if action.any() else 1, True

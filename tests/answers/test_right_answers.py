@@ -186,3 +186,8 @@ def test_a_sample_of_the_oracle_suite():
 def test_the_best_of_very_many_actions(train, kind, seed):
     env = gym.make("OracleMDP-v0", kind=kind, mapping_seed=seed)
     assert env.unwrapped.optimality(greedy(train(env, 5000), np.eye(3))) >= 0.95
+
+
+@pytest.mark.parametrize("kind", [tasks.Aim, tasks.Dials])
+def test_actions_are_fine_and_are_chosen_together(train, kind):
+    assert mean_return(train(kind(), 4000), kind(), 1) >= 0.95
