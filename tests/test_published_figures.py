@@ -164,12 +164,28 @@ def test_a_verdict_has_each_published_agent_s_median_and_range(name, metric):
     assert len(runs) > 1 and [text for text in runs.agg(median_and_range) if text not in paragraph] == []
 
 
-@pytest.mark.parametrize("name", ["thesis-chain-full", "thesis-chain-causes"])
-def test_the_chain_s_further_runs_have_each_agent_s_median_and_range(name):
-    states = data(name).groupby("agent")["unique_states"].agg(median_and_range).str.replace(".00", "")
-    lines = (ROOT / "docs/sources.md").read_text("utf-8").splitlines()
-    (paragraph,) = [line for line in lines if f"(data/{name}.csv)" in line]
+def states_seen(name):
+    return (
+        data(name).groupby("agent", sort=False)["unique_states"].agg(median_and_range).str.replace(".00", "")
+    )
+
+
+def test_the_chain_s_causes_have_each_agent_s_median_and_range():
+    states, lines = (
+        states_seen("thesis-chain-causes"),
+        (ROOT / "docs/sources.md").read_text("utf-8").splitlines(),
+    )
+    (paragraph,) = [line for line in lines if "(data/thesis-chain-causes.csv)" in line]
     assert len(states) > 1 and [text for text in states if f" {text}" not in paragraph] == []
+
+
+def test_the_table_of_readings_has_both_forms_of_each():
+    rnd, *readings, opiq = states_seen("thesis-chain-readings")
+    rows = [row[1:] for row in table_rows("docs/sources.md") if len(row) == 3 and row[1][0].isdigit()]
+    assert np.transpose(rows).ravel().tolist() == readings
+    assert re.search(
+        f"RND sees {re.escape(rnd)} .* {re.escape(opiq)}", (ROOT / "docs/sources.md").read_text("utf-8")
+    )
 
 
 def test_deep_sea_s_exponents_fit_the_median_times():
