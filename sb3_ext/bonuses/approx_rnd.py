@@ -41,6 +41,7 @@ class ApproxRND(Bonus):
     :param learning_rate: of the sgd predictor
     :param update_every: the sgd predictor takes one step on each run of this many new pairs
     :param cache: use the compiled form where it is exact (see ``Shortcut``)
+    :param cap: the largest bonus, before the agent's coefficient. OPIQ's code has 1 on the chain
     """
 
     n_updates: th.Tensor
@@ -61,6 +62,7 @@ class ApproxRND(Bonus):
         learning_rate: float = 1e-2,
         update_every: int = 2,
         cache: bool = True,
+        cap: float | None = None,
     ) -> None:
         super().__init__()
         check_choice("predictor", predictor, ("projection", "sgd", "ridge"))
@@ -69,6 +71,7 @@ class ApproxRND(Bonus):
         self.refresh_every = check_integer("refresh_every", refresh_every, 1)
         self.unit_length = check_flag("unit_length", unit_length)
         self.k = None if k is None and predictor == "ridge" else check_integer("k", k, 1)
+        self.cap = None if cap is None else check_positive("cap", cap)
         check_positive("ridge", ridge)
         check_positive("learning_rate", learning_rate)
         check_number("target_noise", target_noise, 0)
@@ -96,7 +99,7 @@ class ApproxRND(Bonus):
 
         is_fixed_map = predictor == "projection" and features == "frozen" and measure == "rms"
         has_own_formula = any(getattr(type(self), name) is not getattr(ApproxRND, name) for name in _FORMULAS)
-        is_exact = is_fixed_map and not (target_noise or has_own_formula)
+        is_exact = is_fixed_map and not (target_noise or cap or has_own_formula)
         self.shortcut = Shortcut(
             self.gradients, self.predictor, unit_length, ridge, check_flag("cache", cache) and is_exact
         )
@@ -153,9 +156,9 @@ class ApproxRND(Bonus):
         self.predictor.update(features, errors)
 
     def _score(self, squared_error: th.Tensor) -> th.Tensor:
-        if self.error_moments is None:
-            return squared_error.sqrt_()
-        return self.error_moments.divide(squared_error)
+        moments = self.error_moments
+        score = squared_error.sqrt_() if moments is None else moments.divide(squared_error)
+        return score if self.cap is None else score.clamp(max=self.cap)
 
     # As agents call it: the same, by compiled kernels where they apply.
 

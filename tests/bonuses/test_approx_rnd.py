@@ -172,6 +172,17 @@ def test_what_the_compiled_form_does_not_cover_goes_by_autograd():
         np.testing.assert_allclose(bonus.evaluate(batch_of(rows)), bonus(rows), rtol=1e-5)
 
 
+@pytest.mark.parametrize("measure", ["rms", "scaled_mse"])
+def test_a_cap_lowers_only_the_bonuses_above_it(measure):
+    free, rows = build(scaled_mlp(), measure=measure), th.randn(9, 4)
+    cap = free(rows).median().item()
+    capped = build(scaled_mlp(), measure=measure, cap=cap)
+    capped.load_state_dict(free.state_dict())
+    np.testing.assert_allclose(
+        capped.evaluate(batch_of(rows)), np.minimum(free(rows).numpy(), cap), rtol=1e-4
+    )
+
+
 def test_loading_replaces_what_the_compiled_form_held():
     bonus, other, rows = build(scaled_mlp()), build(scaled_mlp()), th.randn(3, 4)
     bonus.learn(batch_of(rows), np.array([0, 1, 0]), batch_of(rows))
@@ -186,6 +197,7 @@ def test_loading_replaces_what_the_compiled_form_held():
         ({"k": 0}, "k must be"),
         ({"k": None}, "k must be"),
         ({"ridge": 0}, "ridge must be"),
+        ({"cap": 0}, "cap must be"),
         ({"target_noise": -1}, "target_noise must be"),
         ({"k": 10**8}, "GB"),
         (
