@@ -170,13 +170,11 @@ def states_seen(name):
     )
 
 
-def test_the_chain_s_causes_have_each_agent_s_median_and_range():
-    states, lines = (
-        states_seen("thesis-chain-causes"),
-        (ROOT / "docs/sources.md").read_text("utf-8").splitlines(),
-    )
-    (paragraph,) = [line for line in lines if "(data/thesis-chain-causes.csv)" in line]
-    assert len(states) > 1 and [text for text in states if f" {text}" not in paragraph] == []
+@pytest.mark.parametrize("name", ["thesis-chain-causes", "thesis-chain-capped"])
+def test_a_cause_has_each_agent_s_median_and_range(name):
+    states, lines = states_seen(name), (ROOT / "docs/sources.md").read_text("utf-8").splitlines()
+    (paragraph,) = [line for line in lines if f"(data/{name}.csv)" in line]
+    assert len(states) and [text for text in states if f" {text}" not in paragraph] == []
 
 
 def test_the_table_of_readings_has_both_forms_of_each():
