@@ -155,7 +155,12 @@ def test_the_tables_of_speeds_have_the_measured_ratios():
 
 
 @pytest.mark.parametrize(
-    ("name", "metric"), [("thesis-chain", "unique_states"), ("slides-swing-up", "greedy_return")]
+    ("name", "metric"),
+    [
+        ("thesis-chain", "unique_states"),
+        ("thesis-maze", "unique_states"),
+        ("slides-swing-up", "greedy_return"),
+    ],
 )
 def test_a_verdict_has_each_published_agent_s_median_and_range(name, metric):
     runs = data(name).query("agent != 'approx-rnd, with our defaults'").groupby("agent")[metric]
