@@ -175,7 +175,7 @@ def states_seen(name):
     )
 
 
-@pytest.mark.parametrize("name", ["thesis-chain-causes", "thesis-chain-capped"])
+@pytest.mark.parametrize("name", ["thesis-chain-causes", "thesis-chain-capped", "thesis-maze-causes"])
 def test_a_cause_has_each_agent_s_median_and_range(name):
     states, lines = states_seen(name), (ROOT / "docs/sources.md").read_text("utf-8").splitlines()
     (paragraph,) = [line for line in lines if f"(data/{name}.csv)" in line]
