@@ -198,9 +198,10 @@ class EnsembleQNetwork(QNetwork):
 
     @th.no_grad()
     def scale_inputs(self, factor: float) -> None:
-        """Multiply the features' weights in the first linear layer by ``factor``, unless they are frozen.
+        """Multiply the weights that read the observation by ``factor``, unless they are frozen.
 
-        Those of a memory or of shared filters are spared, since what they are for may take long to learn.
+        They are a grid's filters, and some of the first linear layer's. Those that read a memory are spared,
+        since what they are for may take long to learn.
         """
         first, extractor = (
             self.core.hidden[0] if self.has_learnt_core else self.q_net[0],
@@ -210,6 +211,9 @@ class EnsembleQNetwork(QNetwork):
         if weight.requires_grad:
             count = extractor.n_inputs if isinstance(extractor, GridExtractor) else self.features_dim
             weight.narrow(axis, 0, min(count, weight.shape[axis])).mul_(factor)
+        for weight in extractor.parameters() if isinstance(extractor, GridExtractor) else ():
+            if weight.requires_grad:
+                weight.mul_(factor)
 
     @property
     def n_apart(self) -> int:

@@ -290,6 +290,16 @@ def test_the_first_weights_decay_as_adamws_would(small):
     th.testing.assert_close((first.bias, last.weight), before[1:])
 
 
+def test_a_grid_s_filters_decay_too_unless_they_are_frozen(small):
+    network = small("dqn", gym.make("KeyDoor-v0")).q_net
+    (weight,) = network.features_extractor.parameters()
+    before = weight.clone()
+    network.scale_inputs(0.5)
+    weight.requires_grad_(False)
+    network.scale_inputs(0.5)
+    th.testing.assert_close(weight, before / 2)
+
+
 class ReusingCorridor(gym.ObservationWrapper):
     def __init__(self):
         super().__init__(Corridor())
