@@ -94,8 +94,9 @@ class Config:
     :param cut_trace: how much of the next step's error a target takes in, where that action was not
         greedy. It applies only while new state-action pairs turn up
     :param best_fraction: share of replay drawn from the steps of the 100 best episodes
-    :param input_decay: weight decay, as AdamW's, of the first linear layer
+    :param input_decay: weight decay, as AdamW's, of the first linear layer and of a grid's filters
     :param centre_rewards: take the warm-up's usual reward off every reward, which keeps the best policy
+    :param compress_outliers: a ruinous loss or a lone jackpot is held on a logarithmic scale
     :param clip_values: keep V(s') within what the rewards seen allow
 
     Exploring by a second value, which is Q_novel or an ensemble:
@@ -147,6 +148,7 @@ class Config:
     best_fraction: float = _setting(TASK, 0.25, _share)
     input_decay: float = _setting(TASK, 0.0, check_number, 0)
     centre_rewards: bool = _setting(TASK, True, check_flag)
+    compress_outliers: bool = _setting(TASK, True, check_flag, fixed=True)
     clip_values: bool = _setting(TASK, True, check_flag)
 
     betas: tuple[float, ...] = _setting(BETAS, (1e4, 0.3, 0.01), _betas)

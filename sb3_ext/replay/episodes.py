@@ -7,12 +7,14 @@ import numpy as np
 from sb3_ext.compiled.hashing import ABSENT
 from sb3_ext.compiled.jit import Doubles, DoubleTable, Flags, Indices, Vector, kernel, part
 from sb3_ext.compiled.structs import Struct
-from sb3_ext.replay.groups import newest_other
+from sb3_ext.replay.groups import recent_member
 from sb3_ext.replay.ring import Ring, has_terminated
 
 N_BEST = 100
 # The largest stake is in doubt once so many stints have gone by without another like it.
 RECORD_STINTS = 30
+# A rare jackpot soon comes twice running, and would then flatten all else. So many in a row are no luck.
+STAKE_TRIES = 4
 # An episode is interrupted after the most of: this many steps, this many times the longest episode that
 # has ended, and this share of its env's steps so far. But it never goes on for longer than the last.
 LEAST_STINT, STINT_EPISODES, STINT_SHARE, LONGEST_STINT = 200, 2, 0.05, 10_000
@@ -140,10 +142,10 @@ def _note_reward(episodes: Episodes, index: int, env: int) -> None:
 
 @part
 def _note_stake(episodes: Episodes, index: int) -> None:
-    """A step's stake is its reward's size, or another try's of its pair if less: luck is no goal."""
+    """A step's stake is its reward's size, or the least of its pair's latest tries: luck is no goal."""
     ring, stake = episodes.ring, abs(episodes.ring.rewards[index])
-    if stake > episodes.second_stake:
-        stake = min(stake, abs(ring.rewards[newest_other(ring.pairs, ring.pair_keys[index], index)]))
+    for back in range(STAKE_TRIES * (stake > episodes.second_stake)):
+        stake = min(stake, abs(ring.rewards[recent_member(ring.pairs, ring.pair_keys[index], back)]))
     if stake > episodes.second_stake:
         episodes.second_stake, episodes.has_news = min(stake, episodes.record_stake), True
     if stake > episodes.record_stake:

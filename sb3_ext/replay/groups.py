@@ -62,13 +62,7 @@ def any_member(groups: Groups, key: int, random: Random) -> int:
 
 
 @part
-def newest_other(groups: Groups, key: int, member: int) -> int:
-    """The group's newest member but this one, or this one if it is alone."""
+def recent_member(groups: Groups, key: int, back: int) -> int:
+    """The member that joined this many before the newest, or else the oldest."""
     place = find(groups.places, key)
-    last = groups.firsts[place] + groups.counts[place] - 1
-    newest = find(groups.members, mixed(key, last))
-    return (
-        find(groups.members, mixed(key, last - 1))
-        if newest == member and groups.counts[place] > 1
-        else newest
-    )
+    return find(groups.members, mixed(key, groups.firsts[place] + max(groups.counts[place] - 1 - back, 0)))

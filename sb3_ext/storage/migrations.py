@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from sb3_ext.agents.base import BaseDQN
     from sb3_ext.agents.policies import MlpPolicy
 
-MODEL_FORMAT, BUFFER_FORMAT, PPO_FORMAT, WRAPPER_FORMAT = 6, 4, 2, 2
+MODEL_FORMAT, BUFFER_FORMAT, PPO_FORMAT, WRAPPER_FORMAT = 7, 4, 2, 2
 # What an earlier model holds, and that is now gone, a constant or worked out.
 DROPPED = (
     "trace",
@@ -64,6 +64,9 @@ def upgrade_parameters(saved: dict[str, Any], data: dict[str, Any], model: "Base
         _to_format_3(saved, data, model)
     if "discovery" in saved and "evidence" not in saved:
         add_candidates(saved, model)
+    for scale in filter(None, map(saved.get, ("reward_scale", "ensemble_scale"))):
+        if "max_ratio" not in scale:
+            scale.update(max_ratio=10, longest_sum=0)
     _rename(saved, "ladder", "beta_scheduler")
     _rename(saved.get("discovery", {}), "has_dried_up", "has_stalled")
     _rename(saved.get("evidence", {}), "luck", "outlier_size")

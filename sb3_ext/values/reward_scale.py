@@ -9,9 +9,10 @@ from sb3_ext.compiled.jit import kernel
 from sb3_ext.storage.parts import Saved
 
 # A reward counts towards the unit only up to this many times what is at stake.
-MAX_RATIO = 10
-# If there is a larger one, values of its sign beyond this many units are held on a logarithmic scale.
-LINEAR_RANGE = 5.0
+MAX_RATIO = 4
+# If there is a larger one, far values are held on a logarithmic scale. An ordinary one must never be among
+# them, so that starts past what the stakes add up to in this many steps at most, and past this many units.
+LONGEST_SUM, LEAST_LINEAR_RANGE = 1000, 5.0
 # A unit is at least this many of the best step that goes on, or a network would be slow to reach their sum.
 LEAST_STEPS = 4
 # An ensemble's unit is at least this many ordinary steps' rewards, since those add up.
@@ -69,10 +70,15 @@ class RewardScale(Saved):
         "smallest",
         "stakes",
         "least_steps",
+        "max_ratio",
+        "longest_sum",
         "gamma",
         "extremes",
     )
+    # A saved model keeps its own, since its network's outputs mean nothing without them.
     least_steps: float = LEAST_STEPS
+    max_ratio: float = MAX_RATIO
+    longest_sum: float = LONGEST_SUM
 
     def __init__(self) -> None:
         self.base = self.unit = self.offset = self.typical = 0.0
@@ -111,14 +117,16 @@ class RewardScale(Saved):
         self.gamma, before = gamma, self.unit
         self.base = base = self.base if gamma < 1 else 0.0
         self.offset = base and base / (1 - gamma)
-        ceiling = MAX_RATIO * max(self.stakes) or math.inf
+        ceiling = self.max_ratio * (max(self.stakes) or math.inf)
         rewards = [*self.extremes[0], *self.extremes[1]]
         least, most = min(rewards, default=0.0), max(rewards, default=0.0)
         # A loss that exploring often meets may be one that the best policy never does.
-        floor = -MAX_RATIO * max(self.smallest, self.typical, min(most, ceiling))
+        floor = -self.max_ratio * max(self.smallest, self.typical, min(most, ceiling))
+        horizon = min(1 / (1 - gamma) if gamma < 1 else math.inf, self.longest_sum)
+        reach = max(horizon / self.max_ratio, LEAST_LINEAR_RANGE)
         # Advantage learning puts an action that misses a jackpot far below zero.
-        low = -LINEAR_RANGE if least < floor or most > ceiling else -math.inf
-        self.linear_range = low, LINEAR_RANGE if most > ceiling else math.inf
+        low = -reach if least < floor or most > ceiling else -math.inf
+        self.linear_range = low, reach if most > ceiling else math.inf
         going, ending = ([min(max(reward, floor), ceiling) for reward in own] for own in self.extremes)
         sizes = [abs(reward) for own in self._centred(going, ending) for reward in own]
         self.unit = max([self._least_unit(going, ending), *sizes])

@@ -99,6 +99,8 @@ class ScaledValue(Value):
 
     def start(self, sample: ObservationBatch, indices: np.ndarray) -> None:
         ring, config = self.experience.ring, self.config
+        if not config.compress_outliers:
+            self.scale.max_ratio = math.inf
         self.scale.start(
             ring.rewards[indices], ring.terminations(indices), config.gamma, config.centre_rewards
         )

@@ -118,7 +118,7 @@ def scale_after(steps):
 
 @pytest.mark.parametrize(
     ("rewards", "unit", "is_linear"),
-    [([0, 1, -10], 10, True), ([1, 0, -1e4], 10, False), ([-1e4, -2, 0], 20, False), ([1e4, -1], 1e4, True)],
+    [([0, 1, -4], 4, True), ([1, 0, -1e4], 4, False), ([-1e4, -2, 0], 8, False), ([1e4, -1], 1e4, True)],
 )
 def test_one_ruinous_loss_does_not_set_the_unit(rewards, unit, is_linear):
     scale = scale_after([(state, 0, reward, 98, True) for state, reward in enumerate(rewards)])
@@ -127,14 +127,29 @@ def test_one_ruinous_loss_does_not_set_the_unit(rewards, unit, is_linear):
 
 @pytest.mark.parametrize(
     ("prizes", "n_later", "unit"),
-    [([0], 0, 10), ([0, 0], 40, 1e4), ([7], 20, 1e4), ([7], 40, 10), ([7, 8], 40, 1e4)],
-    ids=["luck", "changed", "perhaps a goal", "never again", "reached twice"],
+    [([0], 0, 4), ([0, 0, 0], 0, 4), ([0] * 5, 40, 1e4), ([7], 20, 1e4), ([7], 40, 4), ([7, 8], 40, 1e4)],
+    ids=["luck", "a run of luck", "changed", "perhaps a goal", "never again", "reached twice"],
 )
 def test_a_huge_reward_sets_the_unit_unless_it_proves_to_be_an_outlier(prizes, n_later, unit):
     usual = [(state, 0, 1.0, 98, True) for state in (0, 1, 0)]
     lucky = [(state, 0, 1e4, 98, True) for state in prizes]
     scale = scale_after([*usual, *lucky, *[usual[1]] * n_later])
-    assert (scale.unit, scale.linear_range[1] < np.inf) == (unit, unit == 10)
+    assert (scale.unit, scale.linear_range[1] < np.inf) == (unit, unit == 4)
+
+
+@pytest.mark.parametrize("gamma", [0.5, 0.99, 0.999])
+@pytest.mark.parametrize("outlier", [-1e4, 1e4])
+def test_an_outlier_leaves_the_ordinary_rewards_sum_on_the_linear_scale(gamma, outlier):
+    scale = scale_after([(0, 0, reward, 0, False) for reward in (1.0, 1.0, 1.0, outlier)])
+    scale.settle(gamma)
+    low, high = scale.unit * np.array(scale.linear_range)
+    assert -np.inf < low and min(-low, high) >= 1 / (1 - gamma) - 1e-6
+
+
+def test_without_compression_an_outlier_sets_the_unit(small):
+    env = gym.make("OracleMDP-v0", kind="jackpot", mapping_seed=3)
+    model = small("dqn", env, compress_outliers=False, train_freq=1000, seed=3).learn(4000)
+    assert model.reward_scale.unit >= model.replay_buffer.rewards.max() > 100
 
 
 @pytest.mark.parametrize(

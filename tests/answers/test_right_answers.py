@@ -115,6 +115,13 @@ def test_one_jackpot_does_not_flatten_the_other_rewards(train, lucky_step):
     assert mean_return(train(tasks.Quiz(lucky_step), 6000), tasks.Quiz(), 1) == 4
 
 
+def test_a_late_jackpot_does_not_blow_up_values_that_were_learnt():
+    task = make("OracleMDP-v0", kind="jackpot", mapping_seed=3)
+    model = make_agent("approx-rnd", task, seed=3).learn(5000)
+    values = model.q_values(np.eye(10, dtype="f"))[1:]  # the first state holds the jackpot
+    np.testing.assert_allclose(values, task.unwrapped.optimal_q_values()[1:], rtol=0.4)
+
+
 def test_a_free_action_does_not_beat_a_goal_that_costs_to_reach(train):
     assert mean_return(train(tasks.CostlyMoves(), 10_000), tasks.CostlyMoves(), 1) == pytest.approx(0.9)
 
