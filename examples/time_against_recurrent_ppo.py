@@ -15,7 +15,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
 import gym_hardexplore
-from sb3_ext import ApproxRNDDQN
+from sb3_ext import make_agent
 
 ZOO_POLE = {
     "n_steps": 32,
@@ -27,7 +27,13 @@ ZOO_POLE = {
 }
 ZOO_MINIGRID = {"n_steps": 128, "batch_size": 64, "n_epochs": 10, "learning_rate": 2.5e-4}
 NETWORK = {"ortho_init": False, "activation_fn": th.nn.ReLU, "lstm_hidden_size": 64, "net_arch": [64]}
-TASKS = {"popgym:popgym-PositionOnlyCartPoleEasy-v0": ZOO_POLE, "MiniGrid-MemoryS7-v0": ZOO_MINIGRID}
+# Neither agent solves these outright in so little time.
+TASKS = {
+    "popgym:popgym-NoisyPositionOnlyCartPoleMedium-v0": ZOO_POLE,
+    "popgym:popgym-CountRecallEasy-v0": ZOO_POLE,
+    "MiniGrid-MemoryS13Random-v0": ZOO_MINIGRID,
+    "MiniGrid-FourRooms-v0": ZOO_MINIGRID,
+}
 N_ENVS, N_EPISODES = 8, 100
 
 
@@ -35,7 +41,7 @@ def race(env_id: str, steps: int, seed: int) -> str:
     def envs(count: int, first_seed: int):
         return make_vec_env(lambda: gym_hardexplore.make(env_id), count, first_seed)
 
-    ours = ApproxRNDDQN("MlpPolicy", envs(1, seed), memory=True, seed=seed)
+    ours = make_agent("approx-rnd", envs(1, seed), memory=True, seed=seed)
     start = time.process_time()
     ours.learn(steps)
     seconds = time.process_time() - start
@@ -50,10 +56,7 @@ def race(env_id: str, steps: int, seed: int) -> str:
     fresh = VecNormalize(envs(N_ENVS, seed + 1000), training=False, norm_reward=False)
     fresh.obs_rms = training.obs_rms
     sampled, likeliest = (evaluate_policy(peer, fresh, N_EPISODES, each)[0] for each in (False, True))
-    return (
-        f"{env_id} {seed}, {seconds:.0f} s: ours {own:.2f}; RecurrentPPO {sampled:.2f} sampled and "
-        f"{likeliest:.2f} likeliest, after {peer.num_timesteps:,} steps"
-    )
+    return f"{env_id},{seed},{seconds:.0f},{own:.3f},{peer.num_timesteps},{sampled:.3f},{likeliest:.3f}"
 
 
 if __name__ == "__main__":
@@ -62,6 +65,7 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=100_000)
     arguments = parser.parse_args()
     th.set_num_threads(1)
+    print("environment,seed,seconds,ours,peer_steps,peer_sampled,peer_likeliest")
     for task in TASKS:
         for each_seed in arguments.seeds:
             print(race(task, arguments.steps, each_seed), flush=True)

@@ -137,4 +137,5 @@ def test_the_race_scores_both_learners():
     script = runpy.run_path(str(EXAMPLES / "time_against_recurrent_ppo.py"))
     script["TASKS"]["CartPole-v1"], script["race"].__globals__["N_EPISODES"] = script["ZOO_POLE"], 8
     line = script["race"]("CartPole-v1", 250, 0)
-    assert re.search(r"ours [1-9].*RecurrentPPO [1-9].* sampled and [1-9].*after [1-9]", line)
+    ours, steps, *returns = map(float, line.split(",")[3:])
+    assert len(returns) == 2 and min(ours, steps, *returns) >= 1
