@@ -103,12 +103,14 @@ class TabularTask(gym.Env):
         numbers = [self._number_of("each action", actions[look], s) for s, look in enumerate(self._looks)]
         return self._scaled(self.policy_value(exact.always(self.task, numbers)))
 
-    def played_optimality(self, act: Callable[[np.ndarray, dict[str, Any], Any], tuple[Any, Any]]) -> float:
+    def played_optimality(
+        self, act: Callable[[np.ndarray, dict[str, Any], Any], tuple[Any, Any]], is_exact: bool = True
+    ) -> float:
         """``optimality`` for a policy that carries something from step to step, and so may score over 1.
 
-        It follows every possible episode, so the task must leave little to chance.
-
         :param act: From an observation, its ``info`` and the carry (at first None) to an action and a carry.
+        :param is_exact: Follow every possible episode, which needs a task that leaves little to chance.
+            Otherwise it estimates the score from 100 of them.
         """
 
         def act_in(state: int, carry: Any) -> tuple[int, Any]:
@@ -116,7 +118,7 @@ class TabularTask(gym.Env):
             action, carry = act(self.observation_of(state), self.info_of(state), copy.deepcopy(carry))
             return self._number_of("action", action, state), carry
 
-        return self._scaled(exact.played_value(self.task, act_in))
+        return self._scaled((exact.played_value if is_exact else exact.sampled_value)(self.task, act_in))
 
     @cached_property
     def _best_value(self) -> float:

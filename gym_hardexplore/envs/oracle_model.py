@@ -14,6 +14,7 @@ GAMMA = 0.99
 N_BACKUPS = 3000
 MAX_POLICIES = 10_000
 MAX_PLAYED_STEPS = 10_000
+N_SAMPLED_EPISODES = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,3 +114,24 @@ def played_value(task: Task, act: Callable[[int, Any], tuple[int, Any]]) -> floa
             if chance and after != END:
                 branches.append((int(after), carry, steps + 1, weight * chance * GAMMA))
     raise ValueError(f"this task's possible episodes have more than {MAX_PLAYED_STEPS:,} steps in all")
+
+
+def sampled_value(task: Task, act: Callable[[int, Any], tuple[int, Any]]) -> float:
+    """``played_value``, estimated from some episodes, for a task that leaves too much to chance.
+
+    A policy is worth as much as the one with no past that takes each action in each state as often, with
+    steps discounted. Only those shares are sampled, so no reward's luck enters.
+    """
+    rng, (n_states, n_actions, n_outcomes) = np.random.default_rng(0), task.rewards.shape
+    taken = np.zeros((n_states, n_actions))
+    for _ in range(N_SAMPLED_EPISODES):
+        state, carry = 0, None
+        for step in range(task.time_limit or round(1 / (1 - GAMMA))):
+            action, carry = act(state, carry)
+            taken[state, action] += GAMMA**step
+            outcome = rng.choice(n_outcomes, p=task.probabilities[state, action])
+            if (state := task.next_states[state, action, outcome].item()) == END:
+                break
+    for state in np.flatnonzero(~taken.any(axis=1)).tolist():
+        taken[state, act(state, None)[0]] = 1
+    return float(policy_values(task, taken / taken.sum(axis=1, keepdims=True))[0])

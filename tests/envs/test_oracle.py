@@ -140,7 +140,17 @@ def test_look_alike_states_are_scored_against_the_best_memoryless_policy():
     def counting(observation, info, carry):
         return int(carry == 2), (carry or 0) + 1
 
-    assert env.played_optimality(counting) == pytest.approx((0.99**2 - random) / (best - random))
+    for is_exact in (True, False):
+        score = env.played_optimality(counting, is_exact)
+        assert score == pytest.approx((0.99**2 - random) / (best - random))
+
+
+def test_a_sampled_score_weighs_a_state_s_actions_by_when_they_are_taken():
+    """Staying pays nothing and leaving 1. The policy leaves on its third step."""
+    env = TabularTask(Task(np.array([[[0], [END]]]), np.ones((1, 2, 1)), np.array([[[0.0], [1.0]]])))
+    random = 0.5 / (1 - 0.99 / 2)
+    score = env.played_optimality(lambda _, __, carry: (int(carry == 2), (carry or 0) + 1), is_exact=False)
+    assert score == pytest.approx((0.99**2 - random) / (1 - random))
 
 
 @pytest.mark.parametrize("kind", [*LOOK_ALIKE, "dense"])

@@ -73,6 +73,9 @@ class Player:
         # Where states look alike, what ``predict`` carries can help or harm, and so must be scored too.
         if isinstance(task, OracleMDP) and task.task.looks is not None:
             return task.played_optimality(act)
+        # A memory has never met most states on an episode's first step.
+        if getattr(self.model, "memory", False):
+            return task.played_optimality(act, is_exact=False)
         _, states = np.unique(looks_of(task.task), return_index=True)
         return task.optimality([act(task.observation_of(s), task.info_of(s), None)[0] for s in states])
 

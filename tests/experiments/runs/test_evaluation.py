@@ -87,6 +87,14 @@ def test_where_states_look_alike_optimality_counts_what_predict_carries(kind):
     assert plain["greedy_optimality"] == 1 and impatient["greedy_optimality"] < 0.9
 
 
+def test_a_model_with_memory_is_scored_by_what_it_does_with_its_past():
+    env, spec = OracleMDP("dense"), RunSpec("dqn", "OracleMDP-v0", env_args={"kind": "dense"})
+    plain, impatient = (Impatient(env, env.optimal_q_values().argmax(1), each) for each in (False, True))
+    plain.memory = impatient.memory = True
+    assert evaluate(plain, spec, 1)["greedy_optimality"] == 1
+    assert evaluate(impatient, spec, 1)["greedy_optimality"] < 0.9
+
+
 def test_evaluation_pays_the_final_rewards():
     env, spec = OracleMDP("overtaken"), RunSpec("dqn", "OracleMDP-v0", env_args={"kind": "overtaken"})
     result = evaluate(Impatient(env, env.optimal_q_values().argmax(1), False), spec, 1)
