@@ -22,6 +22,12 @@ def stay():
     return tabular([[(1, 0), (2, 0)], [(1, 0.1), (0, 0)], [(0, 0), (END, 2)]])
 
 
+def salary():
+    """Every step pays 1,000. A lap of six cells adds 1, and a wrong action goes back to the first."""
+    moves = [[((state + 1) % 6, 1000 + (state == 5)), (0, 1000)] for state in range(6)]
+    return tabular([own[:: 1 - 2 * (state % 2)] for state, own in enumerate(moves)])
+
+
 def retry():
     """Steps cost 1. Try for an end that comes a quarter of the time, or walk 12 steps."""
     walk = [[(state + 1 if state < 11 else END, -1)] * 2 for state in range(1, 12)]

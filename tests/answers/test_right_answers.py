@@ -115,6 +115,10 @@ def test_one_jackpot_does_not_flatten_the_other_rewards(train, lucky_step):
     assert mean_return(train(tasks.Quiz(lucky_step), 6000), tasks.Quiz(), 1) == 4
 
 
+def test_a_large_wage_does_not_drown_a_small_reward(train):
+    assert greedy(train(tasks.salary()), np.eye(6)).tolist() == [0, 1] * 3
+
+
 def test_a_late_jackpot_does_not_blow_up_values_that_were_learnt():
     task = make("OracleMDP-v0", kind="jackpot", mapping_seed=3)
     model = make_agent("approx-rnd", task, seed=3).learn(5000)
