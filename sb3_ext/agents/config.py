@@ -95,6 +95,8 @@ class Config:
         greedy. It applies only while new state-action pairs turn up
     :param best_fraction: share of replay drawn from the steps of the 100 best episodes
     :param input_decay: weight decay, as AdamW's, of the first linear layer and of a grid's filters
+    :param memory_decay_steps: after n steps, the weights that read a memory have a decay of (this / n)^2, so
+        that it does not learn a few episodes' luck by heart. It is 0 for weights that were trained elsewhere
     :param centre_rewards: take the warm-up's usual reward off every reward, which keeps the best policy
     :param compress_outliers: a ruinous loss or a lone jackpot is held on a logarithmic scale
     :param clip_values: keep V(s') within what the rewards seen allow
@@ -147,6 +149,7 @@ class Config:
     cut_trace: float = _setting(TASK, 0.24, _share)
     best_fraction: float = _setting(TASK, 0.25, _share)
     input_decay: float = _setting(TASK, 0.0, check_number, 0)
+    memory_decay_steps: int = _setting(TASK, 10_000, check_integer, 0)
     centre_rewards: bool = _setting(TASK, True, check_flag)
     compress_outliers: bool = _setting(TASK, True, check_flag, fixed=True)
     clip_values: bool = _setting(TASK, True, check_flag)

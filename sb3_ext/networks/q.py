@@ -215,6 +215,19 @@ class EnsembleQNetwork(QNetwork):
             if weight.requires_grad:
                 weight.mul_(factor)
 
+    @th.no_grad()
+    def scale_memory(self, factor: float) -> None:
+        """Likewise for the weights that read a learnt core's carry, the last action and the tries."""
+        core = self.core
+        for layer, count in (self.q_net[0], core.carry_size), (core.hidden[0], 2 * core.n_actions):
+            if isinstance(layer, InputLinear) and layer.weight.requires_grad:
+                layer.weight[-count:].mul_(factor)
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether the first output's bias is still the zero at which one of two values starts."""
+        return not [*self.q_net.parameters()][-1].flatten()[0]
+
     @property
     def n_apart(self) -> int:
         """How many members' gradients are clipped each by itself. Those that share a core are as one."""

@@ -19,6 +19,8 @@ TRACE = 0.8
 IMITATION = 0.6
 # With hindsight every step bears this share of ``loop_cost``, as a made-up episode's loops are unknown.
 UNDER_HINDSIGHT = 0.25
+# A memory's decay is applied once in so many updates.
+DECAY_INTERVAL = 8
 
 
 class TaskValue(ScaledValue):
@@ -77,6 +79,16 @@ class TaskValue(ScaledValue):
         # With nothing new left to find, precision matters more than speed.
         backup.trace, backup.cut_trace = TRACE, 0.0 if self.discovery.has_stalled else config.cut_trace
         backup.hurried, backup.imitation = 1 if self.has_hurried else -1, IMITATION
+
+    def after_update(self, n_updates: int) -> None:
+        super().after_update(n_updates)
+        if self.config.memory and n_updates % DECAY_INTERVAL == 0 and self.learner.online.has_learnt_core:
+            steps = max(self.discovery.steps, self.experience.ring.n_stored)
+            each = (self.config.memory_decay_steps / steps) ** 2 * self.learner.optimizer.param_groups[0][
+                "lr"
+            ]
+            # Until there is something to learn, nothing would make the weights grow back.
+            self.learner.online.scale_memory(math.exp(-DECAY_INTERVAL * each) if self.scale.unit else 1.0)
 
     def score(self, now: Situation) -> None:
         """An env that is in a trial gets the average weights' values, as ``predict`` does."""

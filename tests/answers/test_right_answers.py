@@ -11,6 +11,7 @@ from stable_baselines3.common.monitor import Monitor
 
 from gym_hardexplore import make
 from sb3_ext import ApproxRNDDQN, IntrinsicRewardWrapper, make_agent
+from sb3_ext.experiments.runs.evaluation import Player
 from sb3_ext.experiments.sweeps.experiment import load_experiment
 
 STEPS = 3000
@@ -138,6 +139,12 @@ def test_a_memory_stays_in_use_however_long_training_goes_on(seed):
     model = make_agent("approx-rnd", tasks.CueThenNoise(), memory=True, seed=seed)
     for _ in range(3):
         assert mean_return(model.learn(4000, reset_num_timesteps=False), tasks.CueThenNoise(), 100) >= 0.95
+
+
+def test_a_memory_does_not_learn_luck_by_heart():
+    task = make("OracleMDP-v0", kind="skewed")
+    player = Player(make_agent("approx-rnd", task, memory=True, seed=0).learn(5000), task)
+    assert player.optimality(task.unwrapped) >= 0.9
 
 
 def test_a_good_model_stays_good_when_it_trains_on_without_its_buffer(seed, tmp_path):
