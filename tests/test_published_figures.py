@@ -15,6 +15,7 @@ RETURNS = [
     "outside-hard",
     "memory",
     "memory-hard",
+    "minatar",
     "continuous",
     "other-spaces",
     "point-maze",
@@ -137,7 +138,7 @@ def test_the_unseen_baselines_have_their_best_coefficient_from_inside_its_range(
 def test_the_oracle_s_table_counts_its_runs():
     scores = data("oracle").groupby("agent")["greedy_optimality"]
     expected = [[agent, str((own >= 0.95).sum()), f"{own.min():.2f}"] for agent, own in scores]
-    assert scores.size().tolist() == [95] * 4
+    assert scores.size().tolist() == [95] * 5
     assert [row for row in expected if row not in table_rows("docs/results.md")] == []
 
 
@@ -207,12 +208,27 @@ def test_the_table_of_priors_has_every_seed_s_first_treasure():
     assert table_rows("docs/sources.md")[-len(expected) :] == expected
 
 
-def test_the_ablation_s_table_has_each_mechanism_s_gain():
-    rows = {row[0]: row[-2:] for row in table_rows("docs/ablation.md")[1:]}
-    expected = {}
-    for name in ("ablation", "ablation-memory"):
-        means = scored(name).groupby(["agent", "environment"])["score"].mean().unstack()
-        for mechanism, gains in (means.loc["The defaults"] - means.drop("The defaults")).iterrows():
-            task = re.sub(r"Oracle \(kind=(\w+)\)", r"\1", gains.idxmax())
-            expected[mechanism] = [f"{gains.mean():.2f}", f"{gains.max():.2f} on {task}"]
-    assert rows == expected
+def gains_in(name):
+    means = scored(name).groupby(["agent", "environment"], sort=False)["score"].mean().unstack(sort=False)
+    return (means.loc["The defaults"] - means.drop("The defaults")).iterrows()
+
+
+def test_the_ablation_s_tables_have_each_mechanism_s_gain():
+    def gain(value):
+        return f"{value:.2f}".replace("-0.00", "0.00")
+
+    expected = []
+    for mechanism, gains in gains_in("ablation"):
+        task = re.sub(r"Oracle \(kind=(\w+)\)", r"\1", gains.idxmax())
+        largest = f"{gain(gains.max())} on {task}" if gains.max() >= 0.005 else "None"
+        expected.append([mechanism, gain(gains.mean()), largest])
+    expected += [[mechanism, *map(gain, gains)] for mechanism, gains in gains_in("ablation-grids")]
+    rows = [row for row in table_rows("docs/ablation.md") if len(row) == 4 and row[0] != "Mechanism"]
+    assert [[row[0], *row[2:]] for row in rows] == expected
+
+
+def test_the_ablation_counts_the_seeds_that_learn_deep_sea():
+    runs = scored("ablation-deep-sea").replace("The defaults", "Nothing")
+    learnt = (runs["score"] > 0.9).groupby(runs["agent"], sort=False).sum()
+    rows = [row for row in table_rows("docs/ablation.md") if len(row) == 2]
+    assert rows[1:] == [[name, str(count)] for name, count in learnt.items()]
