@@ -430,7 +430,7 @@ class BaseDQN(DQN):
 
     def _end_warm_up(self) -> None:
         if self.replay_buffer.size():  # it is empty if the model was loaded during its warm-up
-            if self.memory and self.policy.two_values and not self.q_net.is_blank:
+            if self.policy.memory and self.policy.two_values and not self.q_net.is_blank:
                 self.memory_decay_steps = 0  # it would wipe out what another model has learnt
             self.loop.refresh()
             self.loop.start(is_untrained=not self.policy.optimizer.state)  # or it knows inputs as they are

@@ -57,7 +57,7 @@ def test_priors_differ_and_never_change(build):
 
 @pytest.mark.parametrize(
     ("bounded", "own"),
-    [(False, {}), (True, {"best_fraction": 0, "clip_values": False})],
+    [(False, {}), (True, {"best_fraction": 0, "clip_values": False, "compress_outliers": False})],
 )
 def test_a_masked_transition_gives_its_member_no_gradient(build, bounded, own):
     first, second = (build(mask_prob=0.5, bounded=bounded, **own) for _ in range(2))
