@@ -84,9 +84,8 @@ class TaskValue(ScaledValue):
         super().after_update(n_updates)
         if self.config.memory and n_updates % DECAY_INTERVAL == 0 and self.learner.online.has_learnt_core:
             steps = max(self.discovery.steps, self.experience.ring.n_stored)
-            each = (self.config.memory_decay_steps / steps) ** 2 * self.learner.optimizer.param_groups[0][
-                "lr"
-            ]
+            rate = self.learner.optimizer.param_groups[0]["lr"]
+            each = rate * (self.config.memory_decay_steps / steps) ** 2
             # Until there is something to learn, nothing would make the weights grow back.
             self.learner.online.scale_memory(math.exp(-DECAY_INTERVAL * each) if self.scale.unit else 1.0)
 

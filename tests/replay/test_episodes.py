@@ -85,7 +85,7 @@ def test_bounds():
 
 def test_a_cost_for_each_step_becomes_one_reward_at_the_goal():
     scale, loaded = RewardScale(), RewardScale()
-    scale.base = -1.0
+    scale.base, scale.max_ratio = -1.0, 10  # so that a cost of 7 is no outlier
     scale.note([[-1.0, -1.0], NONE], 1.0, (1.0, 0.0))
     assert (scale.settle(0.75), scale.unit) == (1, 0)
     scale.note([NONE, [-1.0, -1.0]], 1.0, (1.0, 0.0))
