@@ -27,7 +27,7 @@ ZOO_POLE = {
 }
 ZOO_MINIGRID = {"n_steps": 128, "batch_size": 64, "n_epochs": 10, "learning_rate": 2.5e-4}
 NETWORK = {"ortho_init": False, "activation_fn": th.nn.ReLU, "lstm_hidden_size": 64, "net_arch": [64]}
-# Neither agent solves these outright in so little time.
+# Our agent does not solve these outright, so there is room to compare.
 TASKS = {
     "popgym:popgym-NoisyPositionOnlyCartPoleMedium-v0": ZOO_POLE,
     "popgym:popgym-CountRecallEasy-v0": ZOO_POLE,
