@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from sb3_ext.agents.base import BaseDQN
     from sb3_ext.agents.policies import MlpPolicy
 
-MODEL_FORMAT, BUFFER_FORMAT, PPO_FORMAT, WRAPPER_FORMAT = 7, 4, 2, 2
+MODEL_FORMAT, BUFFER_FORMAT, PPO_FORMAT, WRAPPER_FORMAT = 8, 4, 2, 2
 # What an earlier model holds, and that is now gone, a constant or worked out.
 DROPPED = (
     "trace",
@@ -36,6 +36,11 @@ def upgrade_settings(saved: dict[str, Any]) -> None:
     """Bring a DQN agent's attributes up to date, in place, before anything is built from them."""
     version, is_ensemble = saved["format_version"], saved["family"] == "BootstrappedDQN"
     check_format("this model", version, MODEL_FORMAT)
+    if version < 8 and saved.get("policy_defaults", {}).get("recurrent"):
+        raise ValueError(
+            f"this model has format {version}, which no release wrote, and its memory has no delay line; "
+            "open it with the commit that saved it, or train it again"
+        )
     if version < 2 and is_ensemble:
         saved.update(bounded=False, loop_penalty=0.0)
     elif version < 2:

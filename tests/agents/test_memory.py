@@ -16,7 +16,7 @@ from stable_baselines3.common.monitor import Monitor
 
 from sb3_ext import BonusDQN, make_agent
 from sb3_ext.networks.extractors import GridExtractor
-from sb3_ext.networks.layers.recurrence import N_AVERAGING, Recurrence
+from sb3_ext.networks.layers.recurrence import N_AVERAGING, N_GATED, Recurrence
 from sb3_ext.networks.memory import Memory
 from sb3_ext.values.learners import obstacles
 
@@ -42,17 +42,20 @@ class Cue(gym.Env):
 
 def test_each_kind_of_unit_by_hand():
     core = Recurrence(1, 1, 4, th.nn.ReLU)
-    size, (cos, sin) = core.carry_size, core.turns[:, 0].tolist()
     core.gating.weight.data.zero_()
-    core.gating.bias.data = th.tensor(
-        [0.0] * size + [2.0] * size
-    )  # every gate is a half, and every candidate 2
-    rows = th.full((4, size + 3), 6.0)
+    # Every gate is a half, every candidate 2, and the line takes in 7, 8 and 9.
+    core.gating.bias.data = th.tensor([0.0] * N_GATED + [2.0] * N_GATED + [7, 8, 9])
+    rows = th.full((4, core.carry_size + 3), 6.0)
     rows[0, :-1], rows[:, -1] = 0, th.tensor([0, 1, 0, 3])
     _, carries = core(th.zeros(4, 1), Memory.of(rows, core), None)
-    averaging, turning, peak = carries[:, [0, N_AVERAGING, -1]].T.tolist()
+    averaging, peak = carries[:, [0, N_AVERAGING]].T.tolist()
     assert averaging == [2, 2, 4, 3] and peak == [2, 2, 3, 2]
-    assert turning[:3] == pytest.approx([1, 1 + (cos - sin) / 2, 1 + 3 * (cos - sin)])
+    assert carries[:, N_GATED : N_GATED + 7].tolist() == [
+        [7, 8, 9, 0, 0, 0, 0],
+        [7, 8, 9, 7, 8, 9, 0],
+        [7, 8, 9, 6, 6, 6, 6],
+        [7, 8, 9, 7, 8, 9, 6],
+    ]
 
 
 def test_the_decay_of_inputs_spares_the_last_action(small):
