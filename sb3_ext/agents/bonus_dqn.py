@@ -31,6 +31,7 @@ from sb3_ext.values.task import TaskValue
 ALONE = {
     "loop_penalty": 0.0,
     "first_visits_only": False,
+    "focus": False,
     "denoise": False,
     "forced_tries": 0.0,
 }
@@ -68,7 +69,7 @@ class BonusDQN(BaseDQN):
         (0.001 for E3B)
     :param two_values: False is the published algorithms' one Q for both reward and bonus, with one-step
         returns and no advantage learning. Its bonus pays for not ending an episode
-    :param bonus_alone: add nothing to the bonus: no ``loop_penalty``, ``first_visits_only``,
+    :param bonus_alone: add nothing to the bonus: no ``loop_penalty``, ``first_visits_only``, ``focus``,
         ``denoise`` or ``forced_tries``
     :param scale_with_reward: weigh exploration against the largest reward seen, not against a reward of 1.
         With one value, it multiplies ``action_coef``, ``bootstrap_coef`` and ``loop_penalty`` if above 1

@@ -110,6 +110,7 @@ class Config:
 
     :param first_visits_only: it earns a bonus only on reaching an observation that is new to the episode
         (Zhang et al. 2021)
+    :param focus: on a grid, the bonus heeds most the cells that an action changes by themselves
     :param carry_on: it bootstraps over a termination into the next episode, so it has no cause to avoid one
     :param novelty_advantage: as ``advantage_coef``, which is then Q_task's alone
     """
@@ -157,6 +158,7 @@ class Config:
     betas: tuple[float, ...] = _setting(BETAS, (1e4, 0.3, 0.01), _betas)
     exploit_share: float = _setting(BETAS, 0.6, _share)
     first_visits_only: bool = _setting(NOVELTY, True, check_flag)
+    focus: bool = _setting(NOVELTY, True, check_flag, fixed=True)
     carry_on: bool = _setting(NOVELTY, True, check_flag)
     novelty_advantage: float = _setting(NOVELTY, 0.75, _share)
 
@@ -178,7 +180,8 @@ class Config:
 
 SETTINGS = {each.name: each.metadata for each in fields(Config)}
 # Without Q_task's corrections, a long return would hold the results of exploring.
-PUBLISHED = {"n_steps": 1, "advantage_coef": 0.0, "denoise": False, "forced_tries": 0.0, "action_levels": 3}
+PUBLISHED = {"n_steps": 1, "advantage_coef": 0.0, "action_levels": 3}
+PUBLISHED |= {"denoise": False, "focus": False, "forced_tries": 0.0}
 WITH_MEMORY = {"buffer_size": 500_000, "n_steps": 16}
 
 

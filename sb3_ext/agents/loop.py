@@ -15,6 +15,7 @@ from sb3_ext.acting.trials import Trials
 from sb3_ext.acting.turns import Turns
 from sb3_ext.agents.policies import MlpPolicy
 from sb3_ext.agents.tally import Tally
+from sb3_ext.networks.extractors import GridExtractor
 from sb3_ext.observations.batches import ObservationBatch
 from sb3_ext.observations.ranges import InputRanges
 from sb3_ext.replay.experience import Experience
@@ -22,12 +23,13 @@ from sb3_ext.replay.hindsight import GoalBuffer, Hindsight
 from sb3_ext.replay.memories import Memories, recall
 from sb3_ext.storage.parts import Part
 from sb3_ext.values.averaging import Averaging
+from sb3_ext.values.focusing import follow_focus
 from sb3_ext.values.optimism import Optimism
 from sb3_ext.values.value import Situation, Value
 
 # Scalers are fitted on at most this many observations of the warm-up.
 MAX_WARM_UP_SAMPLE = 1000
-# Steps between two looks at how far the observations' entries have moved.
+# Steps between two looks at how the observations' entries have moved.
 RANGE_INTERVAL = 128
 # A buffer that has been emptied is a fair sample of the task again after this many steps at most.
 REFILL_STEPS = 20_000
@@ -153,6 +155,7 @@ class Loop:
             self.tune()
         if ring.n_added // ring.n_envs % RANGE_INTERVAL == 0:
             self._follow_ranges()
+            self._follow_focus()
 
     # Now and then
 
@@ -227,6 +230,11 @@ class Loop:
 
     def _carries(self, observations: ObservationBatch, memory: np.ndarray) -> np.ndarray:
         return self.main.learner.carries(observations, memory)
+
+    def _follow_focus(self) -> None:
+        config, extractor = self.experience.config, self.policy.q_net.features_extractor
+        if self.bonus and config.focus and config.input_scale and type(extractor) is GridExtractor:
+            follow_focus(self.bonus, extractor, RANGE_INTERVAL * self.experience.n_envs)
 
     def _follow_ranges(self) -> None:
         ring, scaler = self.experience.ring, self.policy.q_net.scaler

@@ -1,5 +1,6 @@
 """Approximate RND (Chen 2021): RND with a linear predictor on the Q-network's gradient features."""
 
+import math
 from typing import Any, Self
 
 import numpy as np
@@ -15,10 +16,12 @@ from sb3_ext.bonuses.approx.predictors import Predictor, ProjectionPredictor, Ri
 from sb3_ext.bonuses.approx.projection import MAX_PAIRS
 from sb3_ext.bonuses.base import Bonus, KeyedBatch, Waiting
 from sb3_ext.observations.inputs import Inputs, to_device
-from sb3_ext.observations.scaling import RunningMoments
+from sb3_ext.observations.scaling import RunningMoments, begins_with_scaler, weigh_inputs
 
 # The gap holds k floats for each parameter of the network: 2 GB at most.
 MAX_GAP_FLOATS = 500_000_000
+# An input is in focus if it counts for more than this.
+IN_FOCUS = 1.5
 _FORMULAS = ("forward", "errors", "update")
 
 
@@ -42,6 +45,8 @@ class ApproxRND(Bonus):
     :param update_every: the sgd predictor takes one step on each run of this many new pairs
     :param cache: use the compiled form where it is exact (see ``Shortcut``)
     :param cap: the largest bonus, before the agent's coefficient. OPIQ's code has 1 on the chain
+    :param forget_steps: over so many steps, the projection predictor forgets what it has learnt about the
+        inputs that are in ``focus``, so that a rare thing keeps a bonus. With None it never does
     """
 
     n_updates: th.Tensor
@@ -63,6 +68,7 @@ class ApproxRND(Bonus):
         update_every: int = 2,
         cache: bool = True,
         cap: float | None = None,
+        forget_steps: float | None = 4000,
     ) -> None:
         super().__init__()
         check_choice("predictor", predictor, ("projection", "sgd", "ridge"))
@@ -72,6 +78,7 @@ class ApproxRND(Bonus):
         self.unit_length = check_flag("unit_length", unit_length)
         self.k = None if k is None and predictor == "ridge" else check_integer("k", k, 1)
         self.cap = None if cap is None else check_positive("cap", cap)
+        self.forget_steps = None if forget_steps is None else check_positive("forget_steps", forget_steps)
         check_positive("ridge", ridge)
         check_positive("learning_rate", learning_rate)
         check_number("target_noise", target_noise, 0)
@@ -116,8 +123,27 @@ class ApproxRND(Bonus):
         return cls(network, example, **kwargs)
 
     def start(self, observations: Inputs) -> None:
-        self.gradients.refresh()  # the network is still untrained, but now knows its inputs' scale
+        self._copy_network()  # the network is still untrained, but now knows its inputs' scale
         self.shortcut.forget()
+
+    def set_focus(self, weights: th.Tensor) -> None:
+        if begins_with_scaler(self.gradients.network):  # a subclass may have brought a network of its own
+            weigh_inputs(self.gradients.network, weights / self.focus)
+            super().set_focus(weights)
+            self.shortcut.forget()
+
+    def forget(self, n_steps: int, generator: np.random.Generator) -> None:
+        """Let the target drift, in the first layer's features of the inputs that are in focus.
+
+        The gap there keeps its first spread, so a pair's squared error settles at about 1 / its frequency.
+        """
+        if self.focus.dim() and self.forget_steps and isinstance(self.predictor, ProjectionPredictor):
+            (n_inputs, n_signals), gap = self.gradients.first_block, self.predictor.gap.data
+            block = gap[: n_inputs * n_signals].view(n_inputs, -1)
+            rows = (self.focus > IN_FOCUS).nonzero()[:, 0]
+            noise = to_device(generator.standard_normal((len(rows), block.shape[1]), np.float32), gap.device)
+            kept = math.exp(-n_steps / self.forget_steps)
+            block[rows] = kept**0.5 * block[rows] + (1 - kept) ** 0.5 * noise
 
     def forward(self, observations: Inputs) -> th.Tensor:
         if self.k is None:
@@ -140,11 +166,16 @@ class ApproxRND(Bonus):
         if self.features == "periodic":
             self.n_updates += 1
             if self.n_updates % self.refresh_every == 0:
-                self.gradients.refresh()
+                self._copy_network()
+
+    def _copy_network(self) -> None:
+        self.gradients.refresh()
+        if self.focus.dim():
+            weigh_inputs(self.gradients.network, self.focus)
 
     def _features(self, observations: Inputs, actions: th.Tensor | None = None) -> Features:
         if self.features == "live":
-            self.gradients.refresh()
+            self._copy_network()
         features = self.gradients(observations, actions)
         return features.unit_length() if self.unit_length else features
 

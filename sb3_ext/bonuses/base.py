@@ -84,12 +84,16 @@ class Bonus(SavesOptimisers):
     unnormalised: bool = False
     """Whether it is given observations as they were before ``VecNormalize``, whose statistics drift."""
 
+    focus: th.Tensor
+    """What each flattened input counts for. It is one 1 for all, until DQN has measured it on a grid."""
+
     def __init__(
         self, observation_space: spaces.Space | None = None, action_space: spaces.Discrete | None = None
     ) -> None:
         super().__init__()
         self.observation_space: Any = observation_space
         self.action_space: Any = action_space
+        self.register_buffer("focus", th.ones(()), persistent=False)  # its shape changes
 
     def forward(self, observations: Inputs) -> th.Tensor:
         """The bonus, shaped (batch, actions), or (batch, 1) if ``state_only``."""
@@ -113,6 +117,17 @@ class Bonus(SavesOptimisers):
 
     def start(self, observations: Inputs) -> None:
         """Called once, before any update, with observations from the agent's random warm-up."""
+
+    def set_focus(self, weights: th.Tensor) -> None:
+        """Called now and then, with a new ``focus``."""
+        self.focus = weights
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return super().get_extra_state() | {"_focus": self.focus}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        super().set_extra_state(state)
+        self.focus = state.get("_focus", th.ones(())).to(self.focus.device)
 
     @classmethod
     def for_agent(

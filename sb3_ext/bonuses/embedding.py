@@ -13,9 +13,9 @@ from sb3_ext.observations.scaling import RunningMoments
 INPUT_CLIP = 5.0
 
 
-def standardised(rows: th.Tensor, moments: RunningMoments) -> th.Tensor:
-    """Entry by entry, and clipped."""
-    return ((rows - moments.mean) / moments.std).clamp(-INPUT_CLIP, INPUT_CLIP)
+def standardised(rows: th.Tensor, moments: RunningMoments, focus: th.Tensor) -> th.Tensor:
+    """Entry by entry, clipped, and then weighted."""
+    return ((rows - moments.mean) / moments.std).clamp(-INPUT_CLIP, INPUT_CLIP) * focus
 
 
 def mlp(n_inputs: int, widths: Sequence[int]) -> list[nn.Module]:

@@ -70,7 +70,7 @@ class InverseDynamicsBonus(Bonus):
 
     def features(self, observations: Inputs) -> th.Tensor:
         """phi, shaped (batch, embedding_size)."""
-        return self.encoder(standardised(flatten_inputs(observations), self.input_moments))
+        return self.encoder(standardised(flatten_inputs(observations), self.input_moments, self.focus))
 
     def loss(self, features: th.Tensor, actions: th.Tensor, next_features: th.Tensor) -> th.Tensor:
         """The cross-entropy of g's guess, averaged over an action's dimensions, or else its squared error."""

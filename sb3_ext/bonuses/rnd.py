@@ -77,5 +77,5 @@ class RND(Bonus):
         return prediction_error(*self._embeddings(rows))
 
     def _embeddings(self, rows: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-        rows = standardised(rows, self.input_moments)
+        rows = standardised(rows, self.input_moments, self.focus)
         return self.predictor(rows), self.target(rows)

@@ -70,6 +70,14 @@ class GridExtractor(BaseFeaturesExtractor):
         for layer, grid in self._with_grids(inputs):
             layer.cells.fit(grid)
 
+    def cell_numbers(self) -> th.Tensor:
+        """For each flattened input, from 0 up. One that is in no grid is a cell by itself."""
+        numbers = th.arange(self.n_inputs)
+        for i, layer in enumerate[Any](self.convolutions):
+            cells = layer.cells.first_kinds().cpu() // layer.cells.n_kinds
+            numbers[layer.cells.by_pixel(layer.entries[None])[0]] = (i + 1) * self.n_inputs + cells
+        return numbers.unique(return_inverse=True)[1]
+
     def forward(self, scaled: Inputs, inputs: Inputs | None = None) -> th.Tensor:
         """:param inputs: before each was centred by itself, which would undo the sharing of weights"""
         features = flatten_inputs(scaled)

@@ -126,6 +126,17 @@ def scalers_of(scaler: nn.Module) -> dict[Any, Any]:
     return dict(zip(scaler.names, scaler.parts, strict=True)) if is_dict else {None: scaler}  # type: ignore[arg-type]
 
 
+def begins_with_scaler(network: nn.Module) -> bool:
+    return isinstance(network, nn.Sequential) and isinstance(network[0], InputScaler | DictScaler)
+
+
+def weigh_inputs(network: Any, factors: th.Tensor) -> None:
+    """Multiply what a network's first module, its scaler, gives. The factors are as ``flatten_inputs``'s."""
+    scales = [part.scale for _, part in sorted(scalers_of(network[0]).items())]
+    for scale, own in zip(scales, factors.split([each.numel() for each in scales]), strict=True):
+        scale.mul_(own.view_as(scale))
+
+
 class FlatScaler:
     """A scaler's twin, for inputs that ``flatten_inputs`` has laid out: (differences - centre) scale."""
 

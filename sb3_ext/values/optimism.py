@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch as th
 
 from sb3_ext.bonuses.driver import BonusDriver, NewSteps
 from sb3_ext.compiled.hashing import Random, below
@@ -93,6 +94,11 @@ class Optimism(Part):
         if state_only:
             return values[:, 0]
         return values[np.arange(len(values))[:, None], ring.actions[indices]].mean(1)
+
+    def set_focus(self, weights: th.Tensor) -> None:
+        self._pay()  # what is owed was earned under the old ones
+        self.bonus.set_focus(weights)
+        self.refresh()
 
     def refresh(self) -> None:
         self.recent.expiries.fill(0)

@@ -68,10 +68,17 @@ def test_a_model_given_its_state_acts_as_it_did_and_trains_on(folder, name, tmp_
         actions.append(action.tolist())
     np.testing.assert_allclose(actions, expected["actions"], atol=1e-3)
     np.testing.assert_allclose(model.q_values(observations[0]), expected["q_values"], rtol=1e-4, atol=1e-4)
+    if "bonus_values" in expected:
+        np.testing.assert_allclose(model.bonus_values(observations[0]), expected["bonus_values"], atol=1e-4)
     if (buffer := folder / f"{name}-buffer.pkl").exists():
         model.load_replay_buffer(buffer)
     before = model.policy.parameters_to_vector()
     assert (model.learn(20, reset_num_timesteps=False).policy.parameters_to_vector() != before).any()
+
+
+def test_a_memory_from_between_releases_is_named():
+    with pytest.raises(ValueError, match="format 6, which no release wrote"):
+        AGENTS["dqn"].load_class().load(FOLDERS[0].parent / "unreleased-memory.zip")
 
 
 @pytest.mark.parametrize(("name", "settings"), [("approx-rnd", {}), ("bsp", {"n_members": 3})])

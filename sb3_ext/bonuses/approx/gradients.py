@@ -136,6 +136,7 @@ class GradientFeatures(nn.Module):
             self.layers, self._other_names, self._differentiate = [], trained, looped_gradients
             blocks = self(example).blocks
         self.size = sum(x.shape[1] * s.shape[2] for x, s in blocks)
+        self.first_block = blocks[0].inputs.shape[1], blocks[0].signals.shape[2]
         self.n_actions: int = blocks[0].signals.shape[1]
         self.floats_per_row = sum(x.numel() + s.numel() for x, s in blocks)
         patches = sum(x.numel() for x in tree_leaves(example)) * 16
