@@ -94,8 +94,10 @@ class Config:
     :param cut_trace: how much of the next step's error a target takes in, where that action was not
         greedy. It applies only while new state-action pairs turn up
     :param best_fraction: share of replay drawn from the steps of the 100 best episodes
+    :param ending_fraction: share of replay that leads up to a termination, for the hurried estimate alone.
+        It is an eighth by default with ``memory``, whose worth often shows only there
     :param input_decay: weight decay, as AdamW's, of the first linear layer and of a grid's filters
-    :param memory_decay_steps: after n steps, the weights that read a memory have a decay of (this / n)^2, so
+    :param memory_decay_steps: after n steps, the weights that read a memory have a decay of (this / n)^3, so
         that it does not learn a few episodes' luck by heart. It is 0 for weights that were trained elsewhere
     :param centre_rewards: take the warm-up's usual reward off every reward, which keeps the best policy
     :param compress_outliers: a ruinous loss or a lone jackpot is held on a logarithmic scale
@@ -111,7 +113,8 @@ class Config:
     :param first_visits_only: it earns a bonus only on reaching an observation that is new to the episode
         (Zhang et al. 2021)
     :param focus: on a grid, the bonus heeds most the cells that an action changes by themselves
-    :param carry_on: it bootstraps over a termination into the next episode, so it has no cause to avoid one
+    :param carry_on: it bootstraps over a termination into the next episode, so it has no cause to avoid one.
+        Over one that pays more than any other kind of step, it bootstraps from the state that it was in
     :param novelty_advantage: as ``advantage_coef``, which is then Q_task's alone
     """
 
@@ -149,8 +152,9 @@ class Config:
     loop_cost: float = _setting(TASK, 0.2, _share)
     cut_trace: float = _setting(TASK, 0.24, _share)
     best_fraction: float = _setting(TASK, 0.25, _share)
+    ending_fraction: float = _setting(TASK, 0.0, _share)
     input_decay: float = _setting(TASK, 0.0, check_number, 0)
-    memory_decay_steps: int = _setting(TASK, 10_000, check_integer, 0)
+    memory_decay_steps: int = _setting(TASK, 20_000, check_integer, 0)
     centre_rewards: bool = _setting(TASK, True, check_flag)
     compress_outliers: bool = _setting(TASK, True, check_flag, fixed=True)
     clip_values: bool = _setting(TASK, True, check_flag)
@@ -182,7 +186,7 @@ SETTINGS = {each.name: each.metadata for each in fields(Config)}
 # Without Q_task's corrections, a long return would hold the results of exploring.
 PUBLISHED = {"n_steps": 1, "advantage_coef": 0.0, "action_levels": 3}
 PUBLISHED |= {"denoise": False, "focus": False, "forced_tries": 0.0}
-WITH_MEMORY = {"buffer_size": 500_000, "n_steps": 16}
+WITH_MEMORY = {"buffer_size": 500_000, "n_steps": 16, "ending_fraction": 0.125}
 
 
 def names_read_by(readers: Iterable[str]) -> list[str]:

@@ -10,7 +10,7 @@ from sb3_ext.compiled.structs import Struct
 from sb3_ext.replay.groups import recent_member
 from sb3_ext.replay.ring import Ring, has_terminated
 
-N_BEST = 100
+N_BEST, N_ENDINGS = 100, 4096
 # The largest stake is in doubt once so many stints have gone by without another like it.
 RECORD_STINTS = 30
 # A rare jackpot soon comes twice running, and would then flatten all else. So many in a row are no luck.
@@ -57,6 +57,8 @@ class Episodes(Struct):
     has_news: bool = False  # whether any of these has changed since its reader cleared this
     # Of the episodes that have ended:
     best: Indices  # the transitions of the best ones, if they are nearer to the best than to the worst
+    endings: Indices  # the numbers of the latest transitions that terminated, in a ring
+    n_endings: int
 
     def __init__(self, ring: Ring, interrupts: bool) -> None:
         super().__init__(ring=ring, interrupts=interrupts)
@@ -67,7 +69,7 @@ class Episodes(Struct):
         self.is_done, self.is_interrupted = np.zeros((2, ring.n_envs), bool)
         self.extremes = np.array([[np.inf, -np.inf]] * 2)
         self.n_read = ring.n_added - ring.n_stored
-        self.best = np.empty(0, np.int64)
+        self.best, self.endings = np.empty(0, np.int64), np.zeros(N_ENDINGS, np.int64)
         self.worst_return = np.inf
         self._top: list[Finished] = []
 
@@ -168,6 +170,9 @@ def read_steps(episodes: Episodes) -> bool:
             _find_loops(episodes, number)
             _note_reward(episodes, index, env)
             _note_stake(episodes, index)
+            if has_terminated(ring, index):
+                episodes.endings[episodes.n_endings % N_ENDINGS] = number
+                episodes.n_endings += 1
             allowed = max(LEAST_STINT, STINT_EPISODES * episodes.longest, STINT_SHARE * number / ring.n_envs)
             is_long = 1 + (number - episodes.stint_firsts[env]) // ring.n_envs >= min(allowed, LONGEST_STINT)
             episodes.is_done[env] = is_done = ring.dones[index] > 0

@@ -14,10 +14,11 @@ LUCKY_SHARE = 0.5
 
 
 class Sampler(Struct):
-    """It draws from the best episodes' pairs, then from distinct pairs, then from recent steps or any."""
+    """It draws from endings, the best episodes' pairs, distinct pairs, and then recent steps or any."""
 
     random: Random
     length: int = 1
+    ending_fraction: float = 0.0  # these are marked ``lucky``, since they are picked by how they turned out
     best_fraction: float = 0.0
     distinct_fraction: float = 0.0  # of the rest, drawn evenly over state-action pairs
     recent_fraction: float = 0.0  # of the rest again
@@ -41,6 +42,14 @@ def _from_best(sampler: Sampler, episodes: Episodes) -> tuple[int, bool]:
     return any_member(pairs, key, random), False
 
 
+@part
+def _before_ending(sampler: Sampler, episodes: Episodes, length: int) -> int:
+    """The step from which a sequence of this length ends at a termination, or -1 if that is overwritten."""
+    ring, kept = episodes.ring, min(episodes.n_endings, len(episodes.endings))
+    first = episodes.endings[below(sampler.random, kept)] - (length - 1) * ring.n_envs
+    return first % ring.size if first >= max(ring.n_added - ring.size, 0) else -1
+
+
 @kernel
 def draw_sequences(sampler: Sampler, episodes: Episodes, batch: Batch) -> None:
     """Fill in ``indices`` with sequences of one env's steps, and ``follows`` and ``lucky``.
@@ -52,9 +61,13 @@ def draw_sequences(sampler: Sampler, episodes: Episodes, batch: Batch) -> None:
     newest, stored, n_left = ring.n_added - 1, min(ring.n_added, ring.size), -(-count // sampler.length)
     # Rounding at random keeps small shares.
     n_best = int(n_left * sampler.best_fraction + uniform(random)) if len(episodes.best) else 0
-    n_distinct = -1
+    has_endings = sampler.ending_fraction > 0 and episodes.n_endings > 0
+    n_endings, n_distinct = int(n_left * sampler.ending_fraction + uniform(random)) if has_endings else 0, -1
     for start in range(0, count, sampler.length):
         length, favoured, is_lucky = min(sampler.length, count - start), -1, False
+        if n_endings:
+            favoured, n_endings = _before_ending(sampler, episodes, length), n_endings - 1
+            is_lucky = favoured >= 0
         while favoured < 0 and n_best:
             favoured, is_lucky = _from_best(sampler, episodes)
             n_best -= 1

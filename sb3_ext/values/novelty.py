@@ -39,7 +39,12 @@ def fill_novelty_batch(
         batch.rows[i], batch.next_rows[i] = ring.states[index], ring.next_states[index]
         ended, is_newest = has_terminated(ring, index), (ring.n_added - 1 - index) % ring.size < ring.n_envs
         batch.discounts[i] = GAMMA if objective.carry_on or not ended else 0.0
-        if ended and not is_newest:
+        # Rare things lie near a goal. If taking it led away from them, exploring would learn to refuse it.
+        if ended and ring.rewards[index] > max(episodes.extremes[0, 1], 0):
+            batch.next_rows[i] = ring.states[index]
+            for output in range(ring.legal.shape[1]):
+                batch.next_legal[i, output] = ring.legal[index, output]
+        elif ended and not is_newest:
             following = (index + ring.n_envs) % ring.size
             batch.next_rows[i] = ring.states[following]
             for output in range(ring.legal.shape[1]):

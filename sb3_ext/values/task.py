@@ -74,6 +74,7 @@ class TaskValue(ScaledValue):
         config, sampler, backup = self.config, self.sampler, self.backup
         sampler.distinct_fraction = config.distinct_fraction * self.favours_rare
         sampler.may_pick_by_outcome = self.has_hurried
+        sampler.ending_fraction = config.ending_fraction * self.has_hurried
         self.objective.loop_cost = config.loop_cost
         self.objective.step_cost = UNDER_HINDSIGHT * config.loop_cost if self.hindsight else 0.0
         # With nothing new left to find, precision matters more than speed.
@@ -85,7 +86,7 @@ class TaskValue(ScaledValue):
         if self.config.memory and n_updates % DECAY_INTERVAL == 0 and self.learner.online.has_learnt_core:
             steps = max(self.discovery.steps, self.experience.ring.n_stored)
             rate = self.learner.optimizer.param_groups[0]["lr"]
-            each = rate * (self.config.memory_decay_steps / steps) ** 2
+            each = rate * (self.config.memory_decay_steps / steps) ** 3
             # Until there is something to learn, nothing would make the weights grow back.
             self.learner.online.scale_memory(math.exp(-DECAY_INTERVAL * each) if self.scale.unit else 1.0)
 

@@ -64,11 +64,11 @@ def test_the_decay_of_inputs_spares_the_last_action(small):
     assert not network.core.hidden[0].weight[:3].any() and network.core.hidden[0].weight[3:].all()
 
 
-def test_a_memory_s_decay_falls_with_the_square_of_the_steps(small):
+def test_a_memory_s_decay_falls_with_the_cube_of_the_steps(small):
     model = small("dqn", Cue(), memory=True, memory_decay_steps=0, max_grad_norm=1e-30).learn(200)
-    model.memory_decay_steps, network = 2000, model.q_net
+    model.memory_decay_steps, network = 1000, model.q_net
     head, hidden = network.q_net[0].weight, network.core.hidden[0].weight
-    before, factor = (head.clone(), hidden.clone()), np.exp(-8 * 1e-3 * (2000 / 200) ** 2)
+    before, factor = (head.clone(), hidden.clone()), np.exp(-8 * 1e-3 * (1000 / 200) ** 3)
     model.loop.main.after_update(8)
     for weight, old, count in zip((head, hidden), before, (network.core.carry_size, 2 * 3), strict=True):
         th.testing.assert_close(weight, th.cat([old[:-count], factor * old[-count:]]))
@@ -77,7 +77,7 @@ def test_a_memory_s_decay_falls_with_the_square_of_the_steps(small):
 def test_a_memory_that_was_trained_elsewhere_does_not_decay(small):
     trained, heir = small("dqn", Cue(), memory=True).learn(200), small("dqn", Cue(), memory=True)
     heir.policy.load_state_dict(trained.policy.state_dict())
-    assert (trained.memory_decay_steps, heir.learn(50).memory_decay_steps) == (10_000, 0)
+    assert (trained.memory_decay_steps, heir.learn(50).memory_decay_steps) == (20_000, 0)
 
 
 @pytest.mark.parametrize(

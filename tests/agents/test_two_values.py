@@ -179,7 +179,7 @@ OTHER_VALUES = {
     "novelty_advantage": 0.3,
     "input_decay": 1.0,
     **{"betas": (5, 1), "exploit_share": 0.0, "trial_share": 0.0, "loop_cost": 0.0},
-    **{"cut_trace": 1.0, "best_fraction": 1.0},
+    **{"cut_trace": 1.0, "best_fraction": 1.0, "ending_fraction": 0.5},
     **dict.fromkeys(["first_visits_only", "carry_on", "centre_rewards"], False),
     **{"n_steps": 2, "double_q": True, "tau": 1.0, "target_update_interval": 50, "advantage_coef": 0.0},
     **{
@@ -205,6 +205,7 @@ def test_every_argument_has_an_effect(small):
     assert [name for name, value in OTHER_VALUES.items() if (weights(**{name: value}) == usual).all()] == []
     assert {*names_read_by([TASK, BETAS, NOVELTY])} - {*names_read_by([]), *OTHER_VALUES} == {
         "denoise",
+        "focus",
         "clip_values",
         "compress_outliers",
         "memory_decay_steps",

@@ -161,6 +161,22 @@ def test_sequences_draw_every_step_equally_often_and_follow_only_true_successors
     np.testing.assert_allclose(counts[: ring.n_stored], 32_000 / ring.n_stored, rtol=0.12)
 
 
+def test_endings_are_led_up_to_and_marked_lucky_until_they_are_overwritten():
+    buffer, batch = empty(24, 2), Batch(6, 1, np.array([0, 2]))
+    sampler = Sampler(random=Random(0), length=3, ending_fraction=0.5, is_unbiased=True)
+    walk(buffer, range(6), range(10, 16))
+    episodes, drawn = read(buffer), set()
+    for _ in range(20):
+        draw_sequences(sampler, episodes, batch)
+        drawn.add(tuple(batch.indices[:3]))
+        assert batch.lucky.tolist() == [True] * 3 + [False] * 3
+    assert drawn == {(4, 6, 8), (5, 7, 9)}
+    walk(buffer, range(20, 31), range(40, 51), ends=False)
+    episodes.catch_up()
+    draw_sequences(sampler, episodes, batch)
+    assert not batch.lucky.any()
+
+
 @pytest.mark.parametrize(
     ("merges", "rows", "ids"),
     [(True, [0, 1, 0, 2, 1, 0], [8, -4, 20]), (False, range(6), [8, -4, 8, 20, -4, 8])],
