@@ -73,12 +73,12 @@ class Table(Bonus):
 STEPS = [(0, 0, 1, None), (1, 0, 0, None), (0, 4, 2, "end"), (3, 0, 4, "cut"), (5, 2, 6, None)]
 
 
-def batches(noise_env, **settings):
-    """What Q_novel's and Q_task's learners are given for ``STEPS``, with observations in place of rows."""
+def batches(noise_env, steps=STEPS, **settings):
+    """What Q_novel's and Q_task's learners are given for these steps, with observations in place of rows."""
     env = noise_env(gym.spaces.Box(0, 9, (1,)))
     env.action_space = gym.spaces.Discrete(2)
     model = BonusDQN("MlpPolicy", env, Table, gamma=0.5, centre_rewards=False, **settings)
-    for start, reward, end, ending in STEPS:
+    for start, reward, end, ending in steps:
         rest = (
             np.array([end != 1]),
             np.array([reward]),
@@ -102,15 +102,21 @@ def batches(noise_env, **settings):
 
 def test_what_each_value_learns_from(noise_env):
     (novel, optimistic), (task, backup) = batches(noise_env, reward_coef=0.5)
-    assert novel.next_states.tolist() == [1, 0, 3, 4, 6]  # a termination leads to the next episode's start
+    assert novel.next_states.tolist() == [1, 0, 0, 4, 6]  # the goal leads back to where it was taken
     assert novel.discounts.tolist() == pytest.approx([GAMMA] * 5)
     assert novel.rewards[:, 0].tolist() == pytest.approx([0.5, 0, 5, 20, 30])
-    assert novel.optimism.tolist() == [[2, 20], [0, 0], [4, 40], [5, 50], [7, 70]]
+    assert novel.optimism.tolist() == [[2, 20], [0, 0], [1, 10], [5, 50], [7, 70]]
     assert task.next_states.tolist() == [1, 0, 2, 4, 6]
     assert task.discounts.tolist() == [0.5, 0.5, 0, 0.5, 0.5]
     assert task.rewards[:, 0].tolist() == [0, 0, 0.5, 0, 0.25]  # the unit is four of the last step
     assert task.costs.tolist() == pytest.approx([0.2, 0, 0, 0, 0]) and not task.optimism.any()
     assert (optimistic.unbiased, backup.unbiased, backup.low, backup.high) == (False, True, 0, 1)
+
+
+@pytest.mark.parametrize("reward", [-1, 0, 2])
+def test_an_ending_that_pays_no_more_than_other_steps_leads_to_the_next_start(noise_env, reward):
+    (novel, _), _ = batches(noise_env, [*STEPS[:2], (0, reward, 2, "end"), *STEPS[3:]])
+    assert novel.next_states.tolist() == [1, 0, 3, 4, 6] and novel.optimism[2].tolist() == [4, 40]
 
 
 def test_the_same_with_the_parts_switched_off(noise_env):
