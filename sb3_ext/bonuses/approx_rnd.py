@@ -46,7 +46,7 @@ class ApproxRND(Bonus):
     :param cache: use the compiled form where it is exact (see ``Shortcut``)
     :param cap: the largest bonus, before the agent's coefficient. OPIQ's code has 1 on the chain
     :param forget_steps: over so many steps, the projection predictor forgets what it has learnt about the
-        inputs that are in ``focus``, so that a rare thing keeps a bonus. With None it never does
+        inputs that are in ``focus``, so that a rare thing keeps a bonus. With 0 it never does
     """
 
     n_updates: th.Tensor
@@ -68,7 +68,7 @@ class ApproxRND(Bonus):
         update_every: int = 2,
         cache: bool = True,
         cap: float | None = None,
-        forget_steps: float | None = 4000,
+        forget_steps: float = 4000,
     ) -> None:
         super().__init__()
         check_choice("predictor", predictor, ("projection", "sgd", "ridge"))
@@ -78,7 +78,7 @@ class ApproxRND(Bonus):
         self.unit_length = check_flag("unit_length", unit_length)
         self.k = None if k is None and predictor == "ridge" else check_integer("k", k, 1)
         self.cap = None if cap is None else check_positive("cap", cap)
-        self.forget_steps = None if forget_steps is None else check_positive("forget_steps", forget_steps)
+        self.forget_steps = check_number("forget_steps", forget_steps, 0)
         check_positive("ridge", ridge)
         check_positive("learning_rate", learning_rate)
         check_number("target_noise", target_noise, 0)
