@@ -62,7 +62,7 @@ class Config:
     :param gradient_steps: by default one for each parallel env at construction, to keep the update rate,
         or four for each with a ``Box`` of actions and no ``action_levels``
     :param n_steps: the length of a replayed sequence or, in a published algorithm, of an n-step return.
-        A sequence is twice as long by default with ``memory``
+        With ``memory`` it is 16 by default, and in one batch of four a sequence is four times as long
     :param exploration_fraction: a share of the first ``learn``'s steps, so a later one never raises epsilon.
         It is 0.1, as in Stable-Baselines3, if ``exploration_initial_eps`` is given
     :param tau: 1, as in Stable-Baselines3, if ``target_update_interval`` is given
@@ -97,8 +97,8 @@ class Config:
     :param ending_fraction: share of replay that leads up to a termination, for the hurried estimate alone.
         It is an eighth by default with ``memory``, whose worth often shows only there
     :param input_decay: weight decay, as AdamW's, of the first linear layer and of a grid's filters
-    :param memory_decay_steps: after n steps, the weights that read a memory have a decay of (this / n)^3, so
-        that it does not learn a few episodes' luck by heart. It is 0 for weights that were trained elsewhere
+    :param memory_decay_steps: after n steps, the weights that read a memory have a decay of (this / n)^3, up
+        to 50, so that it does not learn a few episodes' luck by heart. It is 0 for weights trained elsewhere
     :param centre_rewards: take the warm-up's usual reward off every reward, which keeps the best policy
     :param compress_outliers: a ruinous loss or a lone jackpot is held on a logarithmic scale
     :param clip_values: keep V(s') within what the rewards seen allow

@@ -223,6 +223,12 @@ class EnsembleQNetwork(QNetwork):
             if isinstance(layer, InputLinear) and layer.weight.requires_grad:
                 layer.weight[-count:].mul_(factor)
 
+    @th.no_grad()
+    def scale_gating(self, factor: float) -> None:
+        """Likewise for those that give its gates and candidates."""
+        if self.core.gating.weight.requires_grad:
+            self.core.gating.weight.mul_(factor)
+
     @property
     def is_blank(self) -> bool:
         """Whether the first output's bias is still the zero at which one of two values starts."""

@@ -150,7 +150,10 @@ class ScaledValue(Value):
 
     def after_update(self, n_updates: int) -> None:
         """Forget what is no longer borne out: a long observation has many entries to overfit to."""
-        if self.config.input_decay and self.scale.unit:
-            each = self.config.input_decay * self.learner.optimizer.param_groups[0]["lr"]
-            if each and n_updates % (interval := math.ceil(LEAST_DECAY / each)) == 0:
-                self.learner.online.scale_inputs(math.exp(-interval * each))
+        self.decay(self.learner.online.scale_inputs, self.config.input_decay, n_updates)
+
+    def decay(self, scale: Callable[[float], None], strength: float, n_updates: int) -> None:
+        """Weight decay, as AdamW's. Until there is something to learn, nothing would undo it, so it waits."""
+        each = strength and self.scale.unit and strength * self.learner.optimizer.param_groups[0]["lr"]
+        if each and n_updates % (interval := math.ceil(LEAST_DECAY / each)) == 0:
+            scale(math.exp(-interval * each))

@@ -19,8 +19,13 @@ TRACE = 0.8
 IMITATION = 0.6
 # With hindsight every step bears this share of ``loop_cost``, as a made-up episode's loops are unknown.
 UNDER_HINDSIGHT = 0.25
-# A memory's decay is applied once in so many updates.
-DECAY_INTERVAL = 8
+# A young memory's decay is at most this, which a plain cue can still overcome.
+MOST_MEMORY_DECAY = 50.0
+# No norm follows a core's gating layer, so without a decay its weights wander until they drown all else.
+GATING_DECAY = 0.05
+# With a core, one batch in so many has sequences this many times as long. What no gradient reaches back to
+# looks like noise, and the core would learn to shut it out.
+LONG_INTERVAL, LONG_FACTOR = 4, 4
 
 
 class TaskValue(ScaledValue):
@@ -38,7 +43,7 @@ class TaskValue(ScaledValue):
         favours_rare: bool,
     ) -> None:
         super().__init__(experience, networks, discovery, RewardScale(), hindsight)
-        self.favours_rare = favours_rare
+        self.favours_rare, self.is_next_long = favours_rare, False
 
     @property
     def unit(self) -> float:
@@ -81,14 +86,18 @@ class TaskValue(ScaledValue):
         backup.trace, backup.cut_trace = TRACE, 0.0 if self.discovery.has_stalled else config.cut_trace
         backup.hurried, backup.imitation = 1 if self.has_hurried else -1, IMITATION
 
+    def prepare(self, batch_size: int) -> bool:
+        self.sampler.length = self.config.n_steps * (LONG_FACTOR if self.is_next_long else 1)
+        return super().prepare(batch_size)
+
     def after_update(self, n_updates: int) -> None:
         super().after_update(n_updates)
-        if self.config.memory and n_updates % DECAY_INTERVAL == 0 and self.learner.online.has_learnt_core:
+        if (network := self.learner.online).has_learnt_core:
             steps = max(self.discovery.steps, self.experience.ring.n_stored)
-            rate = self.learner.optimizer.param_groups[0]["lr"]
-            each = rate * (self.config.memory_decay_steps / steps) ** 3
-            # Until there is something to learn, nothing would make the weights grow back.
-            self.learner.online.scale_memory(math.exp(-DECAY_INTERVAL * each) if self.scale.unit else 1.0)
+            strength = min((self.config.memory_decay_steps / steps) ** 3, MOST_MEMORY_DECAY)
+            self.decay(network.scale_memory, strength, n_updates)
+            self.decay(network.scale_gating, GATING_DECAY, n_updates)
+            self.is_next_long = n_updates % LONG_INTERVAL == 0
 
     def score(self, now: Situation) -> None:
         """An env that is in a trial gets the average weights' values, as ``predict`` does."""

@@ -64,14 +64,31 @@ def test_the_decay_of_inputs_spares_the_last_action(small):
     assert not network.core.hidden[0].weight[:3].any() and network.core.hidden[0].weight[3:].all()
 
 
-def test_a_memory_s_decay_falls_with_the_cube_of_the_steps(small):
+@pytest.mark.parametrize(("steps", "strength"), [(600, 27), (2000, 50)])
+def test_a_memory_s_decay_falls_with_the_cube_of_the_steps(small, steps, strength):
     model = small("dqn", Cue(), memory=True, memory_decay_steps=0, max_grad_norm=1e-30).learn(200)
-    model.memory_decay_steps, network = 1000, model.q_net
+    model.memory_decay_steps, network = steps, model.q_net
     head, hidden = network.q_net[0].weight, network.core.hidden[0].weight
-    before, factor = (head.clone(), hidden.clone()), np.exp(-8 * 1e-3 * (1000 / 200) ** 3)
+    before, factor = (head.clone(), hidden.clone()), np.exp(-1e-3 * strength)
     model.loop.main.after_update(8)
     for weight, old, count in zip((head, hidden), before, (network.core.carry_size, 2 * 3), strict=True):
         th.testing.assert_close(weight, th.cat([old[:-count], factor * old[-count:]]))
+
+
+def test_the_gating_s_weights_cannot_wander_without_limit(small):
+    model = small("dqn", Cue(), memory=True, max_grad_norm=1e-30).learn(200)
+    gating, before = model.q_net.core.gating, copy.deepcopy(model.q_net.core.gating)
+    model.train(1000, 8)
+    assert th.equal(gating.bias, before.bias)
+    assert (gating.weight.norm() / before.weight.norm()).item() == pytest.approx(np.exp(-0.05), abs=0.01)
+
+
+def test_one_batch_in_four_has_long_sequences(small):
+    model, lengths = small("dqn", Cue(), memory=True, n_steps=2).learn(200), []
+    for _ in range(8):
+        model.train(1, 16)
+        lengths.append(model.loop.main.sampler.length)
+    assert sorted(lengths) == [2] * 6 + [8] * 2
 
 
 def test_a_memory_that_was_trained_elsewhere_does_not_decay(small):
