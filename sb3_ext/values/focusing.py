@@ -31,7 +31,8 @@ def follow_focus(optimism: Optimism, extractor: GridExtractor, n_steps: int) -> 
 
 def measured_focus(experience: Experience, cells: np.ndarray) -> np.ndarray:
     """For each flattened input, given the number of its cell. The root mean square is 1."""
-    ring, reader, recent = experience.ring, experience.reader, experience.ring.newest(SPAN)
+    ring, reader = experience.ring, experience.reader
+    recent = ring.newest(SPAN // experience.layout.n_heads)  # each output scans every head
     actions, has_moved = ring.actions[recent], ring.states[recent] != ring.next_states[recent]
     size = max(min(SAMPLE_STEPS, SAMPLE_NUMBERS // len(cells)) // experience.layout.n_outputs, LEAST_SAMPLE)
 
