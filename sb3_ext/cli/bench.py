@@ -22,13 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--seconds", type=float, default=4.0, metavar="S", help="time for each side of a row (default 4)"
     )
     parser.add_argument(
-        "--only", nargs="+", default=["*"], metavar="ROW", help="time only these rows; * matches anything"
+        "--only", nargs="+", action="extend", metavar="ROW", help="time only these rows; * matches anything"
     )
 
 
 def run(args: argparse.Namespace) -> None:
     def is_chosen(name: str) -> bool:
-        return any(fnmatchcase(name.lower(), pattern.lower()) for pattern in args.only)
+        return any(fnmatchcase(name.lower(), pattern.lower()) for pattern in args.only or ["*"])
 
     groups = list(dict.fromkeys(check_choice("group", group, GROUPS) for group in args.groups or GROUPS))
     seconds = check_number("--seconds", check_positive("--seconds", args.seconds), 0, MAX_SECONDS)

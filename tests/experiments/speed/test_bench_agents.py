@@ -109,8 +109,9 @@ def test_the_command_prints_the_chosen_groups(small, monkeypatch, capsys):
     assert out.count("torch loop over members") == 3 and "SB3" not in out
 
 
-def test_the_command_times_only_the_chosen_rows(small, capsys):
-    assert main(["bench", "--only", "*UPDATE, swing-up", "maze step"]) == 0
+@pytest.mark.parametrize("again", [[], ["--only"]])
+def test_the_command_times_only_the_chosen_rows(small, capsys, again):
+    assert main(["bench", "--only", "*UPDATE, swing-up", *again, "maze step"]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[0] for line in lines if "step" in line or "update" in line] == ["maze", "bsp's"]
 
