@@ -259,9 +259,9 @@ def test_approximate_rnd_in_the_wrapper_fades_and_is_saved(tmp_path):
 
 
 def test_the_settings_say_what_is_added_and_one_switch_takes_it_away():
-    added = ("loop_penalty", "first_visits_only", "denoise", "forced_tries")
+    added = ("loop_penalty", "first_visits_only", "focus", "denoise", "forced_tries")
     usual, alone = (BonusDQN("MlpPolicy", Walk(3), Diary, bonus_alone=on).settings() for on in (False, True))
-    assert [usual[name] for name in added] == [0.2, True, True, 3]
+    assert [usual[name] for name in added] == [0.2, True, True, True, 3]
     assert {name for name in usual if usual[name] != alone[name]} == {*added, "bonus_alone"}
     assert not any(alone[name] for name in added)
     assert (usual["reward_coef"], usual["bonus_kwargs"]) == (0.1, {"size": 2.0})
