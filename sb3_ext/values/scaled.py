@@ -22,8 +22,8 @@ from sb3_ext.values.reward_scale import RewardScale, centred
 from sb3_ext.values.targets import expanded, without_gaps
 from sb3_ext.values.value import Value
 
-# Shrinking touches every weight, so it waits until this much is due.
-LEAST_DECAY = 0.005
+# Shrinking touches every weight, so it waits until this much is due, and for so many updates.
+LEAST_DECAY, LEAST_INTERVAL = 0.005, 8
 
 
 class TaskObjective(Struct):
@@ -155,5 +155,5 @@ class ScaledValue(Value):
     def decay(self, scale: Callable[[float], None], strength: float, n_updates: int) -> None:
         """Weight decay, as AdamW's. Until there is something to learn, nothing would undo it, so it waits."""
         each = strength and self.scale.unit and strength * self.learner.optimizer.param_groups[0]["lr"]
-        if each and n_updates % (interval := math.ceil(LEAST_DECAY / each)) == 0:
+        if each and n_updates % (interval := max(math.ceil(LEAST_DECAY / each), LEAST_INTERVAL)) == 0:
             scale(math.exp(-interval * each))

@@ -69,7 +69,7 @@ def test_a_memory_s_decay_falls_with_the_cube_of_the_steps(small, steps, strengt
     model = small("dqn", Cue(), memory=True, memory_decay_steps=0, max_grad_norm=1e-30).learn(200)
     model.memory_decay_steps, network = steps, model.q_net
     head, hidden = network.q_net[0].weight, network.core.hidden[0].weight
-    before, factor = (head.clone(), hidden.clone()), np.exp(-1e-3 * strength)
+    before, factor = (head.clone(), hidden.clone()), np.exp(-8 * 1e-3 * strength)
     model.loop.main.after_update(8)
     for weight, old, count in zip((head, hidden), before, (network.core.carry_size, 2 * 3), strict=True):
         th.testing.assert_close(weight, th.cat([old[:-count], factor * old[-count:]]))

@@ -294,8 +294,8 @@ def test_the_first_weights_decay_as_adamws_would(small):
     )
     first, last = model.q_net.q_net[0], model.q_net.q_net[3]
     before = first.weight.clone(), first.bias.clone(), last.weight.clone()
-    assert model.learn(42)._n_updates == 30
-    th.testing.assert_close(first.weight, before[0] * np.exp(-30 * 1e-3 * 2))
+    assert model.learn(44)._n_updates == 32
+    th.testing.assert_close(first.weight, before[0] * np.exp(-32 * 1e-3 * 2))
     th.testing.assert_close((first.bias, last.weight), before[1:])
 
 
