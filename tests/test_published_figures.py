@@ -13,6 +13,7 @@ from sb3_ext.experiments.sweeps.experiment import load_experiment
 ROOT = Path(__file__).parents[1]
 RETURNS = [
     "outside-hard",
+    "hard-end",
     "memory",
     "memory-hard",
     "minatar",
