@@ -9,11 +9,11 @@ import argparse
 import time
 
 import torch as th
-from gymnasium.spaces import Box
+from gymnasium.wrappers import FlattenObservation
 from sb3_contrib import RecurrentPPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import VecNormalize, sync_envs_normalization
+from stable_baselines3.common.vec_env import VecNormalize
 
 import gym_hardexplore
 from sb3_ext import make_agent
@@ -39,8 +39,8 @@ N_ENVS, N_EPISODES = 8, 100
 
 
 def race(env_id: str, steps: int, seed: int) -> str:
-    def envs(count: int, first_seed: int):
-        return make_vec_env(lambda: gym_hardexplore.make(env_id), count, first_seed)
+    def envs(count: int, first_seed: int, wrapper=None):
+        return make_vec_env(lambda: gym_hardexplore.make(env_id), count, first_seed, wrapper_class=wrapper)
 
     ours = make_agent("approx-rnd", envs(1, seed), memory=True, seed=seed)
     start = time.process_time()
@@ -48,15 +48,15 @@ def race(env_id: str, steps: int, seed: int) -> str:
     seconds = time.process_time() - start
     own = evaluate_policy(ours, envs(N_ENVS, seed + 1000), N_EPISODES)[0]
 
-    is_box = isinstance(ours.observation_space, Box)  # VecNormalize scales no other kind
-    training = VecNormalize(envs(N_ENVS, seed), norm_obs=is_box)
+    # Neither VecNormalize nor RecurrentPPO takes a MultiDiscrete observation.
+    training = VecNormalize(envs(N_ENVS, seed, FlattenObservation))
     peer = RecurrentPPO(
         "MlpLstmPolicy", training, policy_kwargs=NETWORK, seed=seed, device="cpu", **TASKS[env_id]
     )
     deadline = time.process_time() + seconds
     peer.learn(10**9, lambda *_: time.process_time() < deadline)
-    fresh = VecNormalize(envs(N_ENVS, seed + 1000), training=False, norm_obs=is_box, norm_reward=False)
-    sync_envs_normalization(training, fresh)
+    fresh = VecNormalize(envs(N_ENVS, seed + 1000, FlattenObservation), training=False, norm_reward=False)
+    fresh.obs_rms = training.obs_rms
     sampled, likeliest = (evaluate_policy(peer, fresh, N_EPISODES, each)[0] for each in (False, True))
     return f"{env_id},{seed},{seconds:.0f},{own:.3f},{peer.num_timesteps},{sampled:.3f},{likeliest:.3f}"
 

@@ -228,6 +228,16 @@ def test_the_ablation_s_tables_have_each_mechanism_s_gain():
     assert [[row[0], *row[2:]] for row in rows] == expected
 
 
+def test_the_table_for_rare_things_has_each_mechanism_s_gain():
+    rows = [row[::2] for row in table_rows("docs/ablation.md") if len(row) == 3]
+    assert rows[1:] == [[name, f"{gains.item():.2f}"] for name, gains in gains_in("ablation-things")]
+
+
+def test_we_are_ahead_of_recurrent_ppo_on_all_four_tasks():
+    runs = data("recurrent-ppo")
+    assert (runs["ours"] > runs[["peer_sampled", "peer_likeliest"]].max(axis=1)).tolist() == [True] * 4
+
+
 def test_the_ablation_counts_the_seeds_that_learn_deep_sea():
     runs = scored("ablation-deep-sea").replace("The defaults", "Nothing")
     learnt = (runs["score"] > 0.9).groupby(runs["agent"], sort=False).sum()
