@@ -7,7 +7,7 @@ from gymnasium import spaces
 from torch import nn
 
 from gym_hardexplore.checks import check_flag, check_integer
-from sb3_ext.networks.layers.convolution import SmallCNN
+from sb3_ext.networks.small_cnn import SmallCNN
 from sb3_ext.observations.scaling import RunningMoments
 
 INPUT_CLIP = 5.0

@@ -10,8 +10,8 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Flatten
 from torch import nn
 
 from gym_hardexplore.checks import check_integer
-from sb3_ext.networks.layers.convolution import SmallCNN
 from sb3_ext.networks.layers.landmarks import LandmarkConvolution
+from sb3_ext.networks.small_cnn import SmallCNN
 from sb3_ext.observations.cells import Cells
 from sb3_ext.observations.inputs import Inputs, flatten_inputs
 from sb3_ext.observations.spaces import (

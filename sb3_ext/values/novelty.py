@@ -40,12 +40,9 @@ def fill_novelty_batch(
         ended, is_newest = has_terminated(ring, index), (ring.n_added - 1 - index) % ring.size < ring.n_envs
         batch.discounts[i] = GAMMA if objective.carry_on or not ended else 0.0
         # Rare things lie near a goal. If taking it led away from them, exploring would learn to refuse it.
-        if ended and ring.rewards[index] > max(episodes.extremes[0, 1], 0):
-            batch.next_rows[i] = ring.states[index]
-            for output in range(ring.legal.shape[1]):
-                batch.next_legal[i, output] = ring.legal[index, output]
-        elif ended and not is_newest:
-            following = (index + ring.n_envs) % ring.size
+        is_goal = ended and ring.rewards[index] > max(episodes.extremes[0, 1], 0)
+        if is_goal or (ended and not is_newest):
+            following = index if is_goal else (index + ring.n_envs) % ring.size
             batch.next_rows[i] = ring.states[following]
             for output in range(ring.legal.shape[1]):
                 batch.next_legal[i, output] = ring.legal[following, output]

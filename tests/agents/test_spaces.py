@@ -9,7 +9,7 @@ from torch import nn
 
 from gym_hardexplore import make
 from sb3_ext import RNDDQN, IntrinsicRewardWrapper, UniqueStateVisitCallback
-from sb3_ext.networks.layers.convolution import SmallCNN
+from sb3_ext.networks.small_cnn import SmallCNN
 from sb3_ext.observations.spaces import has_channels_last
 from sb3_ext.values.learners import CompiledLearner
 from sb3_ext.values.value import no_memory

@@ -9,8 +9,8 @@ from torch import nn
 
 from sb3_ext.bonuses.approx import gradients
 from sb3_ext.bonuses.approx.gradients import GradientFeatures, autodiff_gradients
-from sb3_ext.networks.layers.convolution import SmallCNN
 from sb3_ext.networks.layers.linear import InputLinear
+from sb3_ext.networks.small_cnn import SmallCNN
 
 ACTIONS = np.array([0, 2, 1, 1, 0, 2])
 

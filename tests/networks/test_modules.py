@@ -3,9 +3,9 @@ import pytest
 import torch as th
 from torch import nn
 
-from sb3_ext.networks.layers.convolution import SmallCNN
 from sb3_ext.networks.layers.linear import FanOutLinear, StackedLinear
 from sb3_ext.networks.layers.stacked import StackedModule
+from sb3_ext.networks.small_cnn import SmallCNN
 from sb3_ext.observations.scaling import InputScaler, RunningMoments
 
 
