@@ -20,8 +20,6 @@ from sb3_ext.observations.scaling import RunningMoments, begins_with_scaler, wei
 
 # The gap holds k floats for each parameter of the network: 2 GB at most.
 MAX_GAP_FLOATS = 500_000_000
-# An input is in focus if it counts for more than this.
-IN_FOCUS = 1.5
 _FORMULAS = ("forward", "errors", "update")
 
 
@@ -132,7 +130,7 @@ class ApproxRND(Bonus):
             super().set_focus(weights)
             self.shortcut.forget()
 
-    def forget(self, n_steps: int, generator: np.random.Generator) -> None:
+    def age_focus(self, n_steps: int, generator: np.random.Generator) -> None:
         """Let the target drift, in the first layer's features of the inputs that are in focus.
 
         The gap there keeps its first spread, so a pair's squared error settles at about 1 / its frequency.
@@ -140,7 +138,7 @@ class ApproxRND(Bonus):
         if self.focus.dim() and self.forget_steps and isinstance(self.predictor, ProjectionPredictor):
             (n_inputs, n_signals), gap = self.gradients.first_block, self.predictor.gap.data
             block = gap[: n_inputs * n_signals].view(n_inputs, -1)
-            rows = (self.focus > IN_FOCUS).nonzero()[:, 0]
+            rows = (self.focus > 1).nonzero()[:, 0]
             noise = to_device(generator.standard_normal((len(rows), block.shape[1]), np.float32), gap.device)
             kept = math.exp(-n_steps / self.forget_steps)
             block[rows] = kept**0.5 * block[rows] + (1 - kept) ** 0.5 * noise

@@ -122,6 +122,9 @@ class Bonus(SavesOptimisers):
         """Called now and then, with a new ``focus``."""
         self.focus = weights
 
+    def age_focus(self, n_steps: int, generator: np.random.Generator) -> None:
+        """So many steps have gone by, on a task that may have a ``focus``."""
+
     def get_extra_state(self) -> dict[str, Any]:
         return super().get_extra_state() | {"_focus": self.focus}
 

@@ -11,14 +11,20 @@ import numpy as np
 
 # A cell is taken to have changed this many more times under each action, as it does under all of them.
 PRIOR_CHANGES = 2
-# New weights unsettle what a bonus has learnt, so they are not worth having if their cosine is above this.
-LEAST_COSINE = 0.95
+# A cell is in focus from this ``aloneness``, and then counts so many times as much as the others.
+LEAST_ALONENESS, WEIGHT = 4, 30
 
 
-def focus_weights(changes: Iterable[tuple[np.ndarray, float]]) -> np.ndarray:
-    """For each cell, how many times more nearly alone it changes than the usual cell does, or at least 1.
+def focus_weights(aloneness: np.ndarray) -> np.ndarray:
+    """Their root mean square is 1."""
+    weights = np.where(aloneness >= LEAST_ALONENESS, WEIGHT, 1)
+    return weights / np.sqrt(np.mean(weights**2))
 
-    A cell's aloneness is the mean of 1 / (the cells that changed) over the steps that changed it, under the
+
+def aloneness_of(changes: Iterable[tuple[np.ndarray, float]]) -> np.ndarray:
+    """For each cell, how many times more nearly alone it changes than the usual cell does.
+
+    That goes by the mean of 1 / (the cells that changed) over the steps that changed it, under the
     action for which that is greatest. What changes whatever is done, such as a clock, gains nothing by it.
 
     :param changes: for each action, the cells that each of a sample of its steps changed, as flags shaped
@@ -33,9 +39,4 @@ def focus_weights(changes: Iterable[tuple[np.ndarray, float]]) -> np.ndarray:
         return np.ones(counts.shape[1])
     overall = credits.sum(0) / counts.sum(0).clip(1)
     aloneness = ((credits + PRIOR_CHANGES * overall) / (counts + PRIOR_CHANGES)).max(0)
-    return (aloneness * (1 - chances.min(0)) / np.median(aloneness[counts.any(0)])).clip(1)
-
-
-def is_worth_changing(old: np.ndarray, new: np.ndarray) -> bool:
-    """Each has a root mean square of 1, so this is their cosine."""
-    return bool(np.mean(old * new) < LEAST_COSINE)
+    return aloneness * (1 - chances.min(0)) / np.median(aloneness[counts.any(0)])

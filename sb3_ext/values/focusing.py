@@ -3,9 +3,8 @@
 import numpy as np
 import torch as th
 
-from sb3_ext.bonuses.approx_rnd import ApproxRND
 from sb3_ext.networks.extractors import GridExtractor
-from sb3_ext.observations.focus import focus_weights, is_worth_changing
+from sb3_ext.observations.focus import aloneness_of, focus_weights
 from sb3_ext.replay.experience import Experience
 from sb3_ext.values.optimism import Optimism
 
@@ -19,18 +18,17 @@ LEAST_SAMPLE = 8
 def follow_focus(optimism: Optimism, extractor: GridExtractor, n_steps: int) -> None:
     """So many steps have gone by since the last call."""
     bonus, experience = optimism.bonus, optimism.experience
-    if isinstance(bonus, ApproxRND):
-        bonus.forget(n_steps, experience.random.generator)
+    bonus.age_focus(n_steps, experience.random.generator)
     now, before = experience.ring.n_added, experience.ring.n_added - n_steps
     has_doubled = now >= FIRST_LOOK and now.bit_length() > before.bit_length()
     if has_doubled or now // INTERVAL > before // INTERVAL:
         weights = measured_focus(experience, extractor.cell_numbers().numpy())
-        if is_worth_changing(bonus.focus.numpy(force=True), weights):
+        if not np.allclose(bonus.focus.numpy(force=True), weights):
             optimism.set_focus(th.tensor(weights, dtype=th.float32, device=experience.reader.device))
 
 
 def measured_focus(experience: Experience, cells: np.ndarray) -> np.ndarray:
-    """For each flattened input, given the number of its cell. The root mean square is 1."""
+    """For each flattened input, given the number of its cell."""
     ring, reader = experience.ring, experience.reader
     recent = ring.newest(SPAN // experience.layout.n_heads)  # each output scans every head
     actions, has_moved = ring.actions[recent], ring.states[recent] != ring.next_states[recent]
@@ -47,5 +45,4 @@ def measured_focus(experience: Experience, cells: np.ndarray) -> np.ndarray:
             flags[steps, cells[entries]] = True
         return flags, len(moves) / is_own.sum()
 
-    weights = focus_weights(map(changes, np.unique(actions)))[cells]
-    return weights / np.sqrt(np.mean(weights**2))
+    return focus_weights(aloneness_of(map(changes, np.unique(actions)))[cells])

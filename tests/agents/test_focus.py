@@ -7,7 +7,7 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_ext import ApproxRND, BonusDQN
-from sb3_ext.observations.focus import focus_weights
+from sb3_ext.observations.focus import aloneness_of, focus_weights
 
 HELD = 2, 3
 
@@ -39,15 +39,16 @@ class Scenery(gym.Env):
 def test_weights_by_hand():
     moving, taking = np.array([[1, 1, 1, 1, 0]] * 2, bool), np.array([[1, 0, 0, 0, 0]] * 2, bool)
     # Cell 0 has 5/8 in all, so (2 + 2 * 5/8) / 4 when taking. The others that changed have 1/4.
-    assert focus_weights([(moving, 1.0), (taking, 0.0)]).tolist() == [3.25, 1, 1, 1, 1]
+    assert aloneness_of([(moving, 1.0), (taking, 0.0)]).tolist() == [3.25, 1, 1, 1, 0]
     # It changes on half of the steps whatever is done.
-    assert focus_weights([(moving, 1.0), (taking, 0.5)]).tolist() == [1.625, 1, 1, 1, 1]
+    assert aloneness_of([(moving, 1.0), (taking, 0.5)]).tolist() == [1.625, 1, 1, 1, 0]
+    np.testing.assert_allclose(focus_weights(np.array([4, 3.9, 0, 9])), np.array([30, 1, 1, 30]) / 450.5**0.5)
 
 
 def test_a_clock_and_a_still_view_get_no_focus():
     moving, waiting = np.ones((9, 30), bool), np.eye(1, 30, dtype=bool).repeat(9, 0)
-    assert (focus_weights([(moving, 1.0), (waiting, 1.0)]) == 1).all()
-    assert (focus_weights([(moving[:0], 0.0)]) == 1).all()
+    assert (aloneness_of([(moving, 1.0), (waiting, 1.0)]) <= 1).all()
+    assert (aloneness_of([(moving[:0], 0.0)]) == 1).all()
 
 
 @pytest.mark.parametrize("name", ["approx-rnd", "rnd", "noveld", "e3b"])
@@ -88,7 +89,7 @@ def test_it_forgets_only_what_is_in_focus(small):
     bonus = small("approx-rnd", Scenery(), denoise=False).learn(300).bonus
     gap, (n_inputs, n_signals) = bonus.predictor.gap, bonus.gradients.first_block
     gap.data.fill_(10)
-    bonus.forget(4000, np.random.default_rng(0))
+    bonus.age_focus(4000, np.random.default_rng(0))
     first, is_held = gap[: n_inputs * n_signals].view(n_inputs, -1)[:-1], bonus.focus > 2
     assert (gap != 10).sum() == first[is_held].numel()
     assert first[is_held].mean() == pytest.approx(10 * np.exp(-0.5), abs=0.2)
