@@ -36,7 +36,7 @@ class Actor(Struct):
     an agent lacks stays zero. N is jittered, and ties are broken at random. But an env that ``is_greedy``
     acts as ``predict`` does, taking the first of the best by
 
-        Q_task[estimate] - repeat_penalty N
+        Q_task[estimate] + curiosity Q_novel - repeat_penalty N
 
     If Q_task has a head, each dimension's scores follow from the choices before it.
     """
@@ -97,7 +97,7 @@ def other_terms(actor: Actor, env: int) -> Doubles:
     exploring, scores = actor.exploring_values[env, actor.members[env]], np.empty(len(repeats))
     for a in range(len(scores)):
         if actor.playing.is_greedy[env]:
-            scores[a] = -penalty * repeats[a]
+            scores[a] = actor.playing.curiosities[env] * exploring[a] - penalty * repeats[a]
             continue
         if repeats[a]:
             repeats[a] *= 1 + JITTER * (2 * uniform(actor.random) - 1)

@@ -19,10 +19,14 @@ MEMORY = 0.2
 # At this shortfall, exploiting gets all of the share that it can claim.
 FULL_SHORTFALL = 0.1
 N_RETURNS = 10
+# And it gets all of that while its episodes earn this share of the way from the worst to the best. It is
+# credited with one more at the best, so it loses its claim only by failing again and again.
+FULL_PAYOFF = 0.2
 # As a share of a new pair.
 FORCED_TRY_WORTH = 0.01
 # While seldom-tried actions are retried, Q_novel is far larger. Exploiting heeds only this share of it.
 SHARE_OF_RETRIES = 0.1
+SUMS = "steps", "lately", "paid", "ahead"
 
 
 def shortfall(returns: Sequence[float], best: float, worst: float) -> float:
@@ -33,6 +37,11 @@ def shortfall(returns: Sequence[float], best: float, worst: float) -> float:
     if not returns or best <= worst:
         return 0.0
     return min(max((best - max(sum(returns) / len(returns), returns[-1])) / (best - worst), 0.0), 1.0)
+
+
+def payoff(earned: float, n_episodes: float) -> float:
+    """From 0 to 1, given the sum of those shares over so many exploiting episodes."""
+    return min((earned + 1) / (n_episodes + 1) / FULL_PAYOFF, 1.0)
 
 
 def shares(yields: np.ndarray, claimed: float) -> np.ndarray:
@@ -62,6 +71,7 @@ class BetaScheduler(Part):
         self.returns: list[float] = []
         self.steps = np.zeros(n_betas)
         self.lately = np.zeros((2, n_betas))  # new pairs, and steps
+        self.paid = np.zeros(2)  # the arguments of ``payoff``
         self.ahead = np.zeros(n_betas)  # steps beyond each one's share
 
     def tune(self) -> None:
@@ -81,20 +91,25 @@ class BetaScheduler(Part):
         exploring.surveys[env] = place == last - 1
 
     def end_episodes(self, envs: np.ndarray) -> None:
-        """Exploiting claims steps while it falls short of the best episode."""
+        """Exploiting claims steps while it falls short of the best episode, as long as it earns something."""
         episodes, progress = self.experience.episodes, self.progress
         for env in envs.tolist():
             place, length = self.places[env], progress.n_steps.item(env)
             self.steps[place] += length
-            self.lately *= math.exp(-length / (MEMORY * self.steps.sum()))
+            kept = math.exp(-length / (MEMORY * self.steps.sum()))
+            self.lately *= kept
+            self.paid *= kept
             self.lately[:, place] += progress.n_finds[env] + FORCED_TRY_WORTH * progress.n_forced[env], length
+            best, worst = episodes.best_return, episodes.worst_return
             if place == len(self.steps) - 1 and episodes.is_done[env]:
                 self.returns = [*self.returns, episodes.returns.item(env)][-N_RETURNS:]
-            behind = shortfall(self.returns, episodes.best_return, episodes.worst_return)
-            found, taken = self.lately + 1e-3  # one that has not been tried counts as finding all that it can
-            self.ahead -= length * shares(
-                found / taken, self.config.exploit_share * min(behind / FULL_SHORTFALL, 1)
+                if best > worst:
+                    self.paid += 1 - shortfall(self.returns[-1:], best, worst), 1
+            claim = min(shortfall(self.returns, best, worst) / FULL_SHORTFALL, 1) * payoff(
+                *self.paid.tolist()
             )
+            found, taken = self.lately + 1e-3  # one that has not been tried counts as finding all that it can
+            self.ahead -= length * shares(found / taken, self.config.exploit_share * claim)
             self.ahead[place] += length
 
     def begin_episodes(self, envs: np.ndarray) -> None:
@@ -111,13 +126,9 @@ class BetaScheduler(Part):
             record("rollout/exploit_rew_mean", sum(self.returns) / len(self.returns))
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            name: np.array(getattr(self, name)).tolist() for name in ("returns", "steps", "lately", "ahead")
-        }
+        return {name: np.array(getattr(self, name)).tolist() for name in ("returns", *SUMS)}
 
     def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
         if len(state["steps"]) == len(self.steps):  # other betas start afresh
             self.returns = list(state["returns"])
-            self.steps, self.lately, self.ahead = (
-                np.array(state[name]) for name in ("steps", "lately", "ahead")
-            )
+            self.steps, self.lately, self.paid, self.ahead = (np.array(state[name]) for name in SUMS)

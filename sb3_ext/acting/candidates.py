@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sb3_ext.storage.parts import Saved
+
+if TYPE_CHECKING:
+    from sb3_ext.agents.config import Config
 
 # Chance alone puts a gain this many standard errors above zero in one look out of ten.
 STANDARD_ERRORS = 1.28
@@ -17,14 +20,28 @@ LEAST_GAIN, LEAST_LOSS = 0.002, 0.01
 class Candidate(NamedTuple):
     is_hurried: bool
     avoids_repeats: bool  # which needs predict's state
+    is_curious: bool = False  # whether it also heeds Q_novel, which learns its way about long before Q_task
 
     @property
     def name(self) -> str:
+        if self.is_curious:
+            return "curious"
         return ("hurried" if self.is_hurried else "plain") + ", avoiding repeats" * self.avoids_repeats
+
+    def weights(self, config: "Config") -> tuple[float, float]:
+        """Of Q_novel, and of a repeat. See ``Actor``."""
+        curiosity = self.is_curious * config.curiosity
+        return curiosity, self.avoids_repeats * config.repeat_penalty + curiosity * config.loop_penalty
 
 
 # The plainest first, since it wins a tie.
-CANDIDATES = Candidate(False, False), Candidate(True, False), Candidate(False, True), Candidate(True, True)
+CANDIDATES = (
+    Candidate(False, False),
+    Candidate(True, False),
+    Candidate(False, True),
+    Candidate(True, True),
+    Candidate(True, True, is_curious=True),
+)
 PLAIN = CANDIDATES[0]
 
 

@@ -8,9 +8,9 @@ import torch as th
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from sb3_ext.acting.candidates import Candidate
 from sb3_ext.networks.memory import FLAG, Memory
 from sb3_ext.networks.modules import copy_of
+from sb3_ext.networks.q import EnsembleQNetwork
 from sb3_ext.observations.inputs import flatten_inputs
 from sb3_ext.replay.denoise import Grid
 from sb3_ext.replay.memories import TRAIL_STEPS
@@ -24,13 +24,18 @@ PRIME = 2**24 - 3
 RESOLUTION = 2.0**24
 
 
+def _frozen(network: EnsembleQNetwork) -> EnsembleQNetwork:
+    return copy_of(network).eval().requires_grad_(False)
+
+
 class WholePolicy(nn.Module):
     """``actions, state = policy(observations, state)``, for ``torch.export`` and ONNX.
 
     Both are batches. The state is ``state_size`` floats for each env, and is all zeros at an episode's start.
     Observations are as ``policy.obs_to_tensor`` gives them. A third argument, ``action_masks``, is optional.
 
-    :param repeat_penalty: see ``Actor``
+    :param curiosity: see ``Actor``
+    :param repeat_penalty: likewise
     :param noise: by name, the grid to which a noisy entry is snapped before it is compared
     :param mask_name: the entry of a ``Dict`` that holds the masks, if one does
     """
@@ -38,17 +43,18 @@ class WholePolicy(nn.Module):
     def __init__(
         self,
         policy: "MlpPolicy",
-        candidate: Candidate,
+        is_hurried: bool,
+        curiosity: float = 0.0,
         repeat_penalty: float = 0.0,
         noise: Mapping[Any, Grid] | None = None,
         mask_name: str | None = None,
         shares_weights: bool = False,
     ) -> None:
         super().__init__()
-        network = policy.greedy_net
-        self.network = network if shares_weights else copy_of(network).eval().requires_grad_(False)
-        self.layout, self.is_hurried, self.mask_name = policy.layout, candidate.is_hurried, mask_name
-        self.repeat_penalty = repeat_penalty * candidate.avoids_repeats
+        self.network = policy.greedy_net if shares_weights else _frozen(policy.greedy_net)
+        self.novelty_net = _frozen(policy.novelty_net) if curiosity else None
+        self.layout, self.is_hurried, self.mask_name = policy.layout, is_hurried, mask_name
+        self.curiosity, self.repeat_penalty = curiosity, repeat_penalty
         self.noise = {name: th.from_numpy(np.stack(grid)) for name, grid in (noise or {}).items()}
         # The memory without its link, and then a hash and an action for each of the episode's last steps.
         self.n_memory = max(self.network.memory_size - 1, 0)
@@ -75,6 +81,8 @@ class WholePolicy(nn.Module):
             memory = th.cat([held.last_action, tries, held.carry], dim=1)
         values, carries = network.step(observations, memory, self.is_hurried)
         extra = -self.repeat_penalty * repeats
+        if self.novelty_net is not None:
+            extra = extra + self.curiosity * self.novelty_net(observations)
         masks = observations[self.mask_name] if action_masks is None and self.mask_name else action_masks
         if masks is not None:
             extra = extra.masked_fill(~layout.legal_outputs(masks.flatten(1) != 0), -th.inf)

@@ -24,11 +24,13 @@ class Playing(Struct):
 
     estimates: Indices
     is_greedy: Flags  # whether it acts as ``predict`` does
-    repeat_penalties: Doubles  # if so
+    # If so:
+    curiosities: Doubles
+    repeat_penalties: Doubles
 
     def __init__(self, n_envs: int) -> None:
-        super().__init__(estimates=np.zeros(n_envs, np.int64), repeat_penalties=np.zeros(n_envs))
-        self.is_greedy = np.zeros(n_envs, bool)
+        super().__init__(estimates=np.zeros(n_envs, np.int64), is_greedy=np.zeros(n_envs, bool))
+        self.curiosities, self.repeat_penalties = np.zeros((2, n_envs))
 
 
 class Progress(Struct):

@@ -1,4 +1,4 @@
-"""``predict``: the actor of training, given only the task's values, with its trail as SB3's ``state``."""
+"""``predict``: the actor of training, as it plays a trial, with its trail as SB3's ``state``."""
 
 import warnings
 from collections.abc import Callable
@@ -17,6 +17,7 @@ from sb3_ext.acting.export import WholePolicy
 from sb3_ext.acting.mask_sources import KEY
 from sb3_ext.acting.masks import Masks
 from sb3_ext.compiled.hashing import Random
+from sb3_ext.networks.heads.dimensions import Head
 from sb3_ext.networks.inference import Inference
 from sb3_ext.networks.memory import note_action, note_tries
 from sb3_ext.networks.q import EnsembleQNetwork
@@ -25,6 +26,7 @@ from sb3_ext.observations.inputs import to_device
 from sb3_ext.replay.denoise import Denoiser
 from sb3_ext.replay.experience import Experience
 from sb3_ext.replay.memories import TRAIL_STEPS
+from sb3_ext.values.value import no_memory
 
 if TYPE_CHECKING:
     from sb3_ext.agents.policies import MlpPolicy
@@ -80,8 +82,9 @@ class Predictor:
         self.policy.set_training_mode(False)
         noise = experience.grids if experience.denoiser else None
         mask_name = KEY if masks.is_in_observation else None
+        chosen = self.evidence.choice()
         return WholePolicy(
-            self.policy, self.evidence.choice(), experience.config.repeat_penalty, noise, mask_name
+            self.policy, chosen.is_hurried, *chosen.weights(experience.config), noise, mask_name
         )
 
     def __call__(
@@ -98,10 +101,11 @@ class Predictor:
             self._check(given, memory)
         if is_carried := candidate.avoids_repeats or policy.memory:
             self._resume(actor, memory, given, episode_start, arrays)
-        penalty = candidate.avoids_repeats and self.experience.config.repeat_penalty
-        actor.playing.repeat_penalties.fill(penalty)
         if not (given or _all_start(episode_start)):  # the caller may never give a state
             candidate = self.evidence.choice(has_state=False)
+        curiosity, penalty = candidate.weights(self.experience.config)
+        actor.playing.curiosities.fill(curiosity)
+        actor.playing.repeat_penalties.fill(penalty)
         masks.for_predict(arrays, action_masks, actor.legal)
         self._choose(actor, network, memory, candidate, arrays, epsilon)
         for env in range(n_envs if is_carried else 0):
@@ -135,22 +139,16 @@ class Predictor:
         core: Any = network.core if memory.shape[1] else None
         for env in envs if core else ():
             note_tries(memory[env], core.n_actions, repeats_of(actor, env))
-        inference = self._spare.pop("inference", None)
-        if inference is None or not inference.is_of(network):
-            inference = Inference(network)
-        if inference.takes(arrays, len(memory)):
-            if inference.has_new_last_layer() or self.policy.training:
-                self.policy.set_training_mode(False)  # which passes on a user's writes
-            values, carries = inference.step(arrays, memory, candidate.is_hurried)
-            head = inference.chain.head if inference.chain.has_head else None
-        else:
-            values, carries = self._step_in_torch(network, arrays, memory, candidate.is_hurried)
-            head = network.head and network.head.twin()
-        actor.task_values[:, 0] = values
+        if candidate.is_curious:
+            novelty = self._borrow("novelty", self.policy.novelty_net)
+            actor.exploring_values[:, 0] = self._step(novelty, arrays, no_memory(len(memory)), False)[0]
+            self._spare["novelty"] = novelty
+        task = self._borrow("task", network)
+        actor.task_values[:, 0], carries, head = self._step(task, arrays, memory, candidate.is_hurried)
         if head:
             actor.has_head, actor.greedy_head = True, head
         choose_greedily(actor)
-        self._spare["inference"] = inference
+        self._spare["task"] = task
         if epsilon and np.random.rand() < epsilon:
             actor.random = Random(np.random.randint(2**31))  # training's own must not notice
             for env in envs:
@@ -160,6 +158,24 @@ class Predictor:
             memory[:, -1 - core.carry_size : -1] = carries
             for env in envs:
                 note_action(memory[env], core.n_actions, actor.actions[env])
+
+    def _borrow(self, name: str, network: EnsembleQNetwork) -> Inference:
+        inference = self._spare.pop(name, None)
+        return inference if inference is not None and inference.is_of(network) else Inference(network)
+
+    def _step(
+        self, inference: Inference, arrays: Any, memory: np.ndarray, is_hurried: bool
+    ) -> tuple[np.ndarray, np.ndarray | None, Head | None]:
+        """The last layer's outputs, any new carry, and any head that reads the outputs."""
+        network = inference.network
+        if not inference.takes(arrays, len(memory)):
+            return *self._step_in_torch(
+                network, arrays, memory, is_hurried
+            ), network.head and network.head.twin()
+        if inference.has_new_last_layer() or self.policy.training:
+            self.policy.set_training_mode(False)  # which passes on a user's writes
+        head = inference.chain.head if inference.chain.has_head else None
+        return *inference.step(arrays, memory, is_hurried), head
 
     @th.no_grad()
     def _step_in_torch(

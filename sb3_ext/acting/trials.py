@@ -19,6 +19,8 @@ N_RETURNS, RECENT_SHARE = 100, 0.2
 PROMISING = 0.1
 # The chosen candidate then plays on to its episode's end in only one round of this many.
 WHOLE_INTERVAL = 3
+# A trial's horizon doubles each time that it can and still be within this share of the steps, so many times.
+HORIZON_SHARE, HORIZON_DOUBLINGS = 0.001, 3
 
 
 class PlainValue(Protocol):
@@ -42,6 +44,7 @@ class Trial:
     candidate: Candidate
     ring: Ring
     first: int  # how many transitions the ring had been given when it began
+    end: int  # and will have been at its horizon
     is_whole: bool  # whether it is to be one whole episode of the chosen candidate
     is_measured: bool = False
 
@@ -49,8 +52,10 @@ class Trial:
 class Trials(Part):
     """Gives ``trial_share`` of the exploiting steps to the candidates, in rounds in which each plays once.
 
-    A trial is measured over 1 / (1 - gamma) steps at most, since a candidate may be stuck in a loop.
+    At first a trial is measured over 1 / (1 - gamma) steps at most, since a candidate may be stuck in a loop.
+    A long run can afford longer ones, and needs them where the plain estimate is no guide to the rest.
 
+    :param has_novelty: whether there is a Q_novel
     :ivar played: the step, the candidate's name and the return of the latest episodes that were played whole
     :ivar doubt: how far off a return may be, where varying rewards were extended past a time limit
     :ivar next_cut: the ring's ``n_added`` at which a trial next reaches its horizon
@@ -65,9 +70,10 @@ class Trials(Part):
         progress: Progress,
         value: PlainValue,
         evidence: Evidence,
+        has_novelty: bool = False,
     ) -> None:
         self.experience, self.config, self.exploring = experience, experience.config, exploring
-        self.progress, self.value, self.evidence = progress, value, evidence
+        self.progress, self.value, self.evidence, self.has_novelty = progress, value, evidence, has_novelty
         self.playing = Playing(experience.n_envs)
         self.waiting: list[list[float]] = [[] for _ in CANDIDATES]  # returns whose round is not complete
         self.played: list[tuple[int, str, float]] = []
@@ -78,18 +84,13 @@ class Trials(Part):
 
     @property
     def candidates(self) -> list[Candidate]:
-        has_penalty = self.config.repeat_penalty > 0
-        return [
-            c
-            for c in CANDIDATES
-            if c.is_hurried <= self.value.has_hurried and c.avoids_repeats <= has_penalty
-        ]
+        return self._those_with(self.config.repeat_penalty > 0)
 
     @property
     def rivals(self) -> list[Candidate]:
         """The candidates that get trials. Until something is repeated, avoiding repeats changes nothing."""
         ring = self.experience.ring
-        return [c for c in self.candidates if not c.avoids_repeats or ring.pairs.n < ring.n_stored]
+        return self._those_with(self.config.repeat_penalty > 0 and ring.pairs.n < ring.n_stored)
 
     @property
     def returns(self) -> list[float]:
@@ -127,11 +128,20 @@ class Trials(Part):
     def cut(self) -> None:
         """Measure the trials that have reached their horizon. Only the chosen candidate plays on."""
         for env, trial in list(self.running.items()):
-            if self._end_of(trial) <= self.experience.ring.n_added:
+            if trial.end <= self.experience.ring.n_added:
                 self._measure(env, trial)
                 if not trial.is_whole:
                     self._release(env)
         self._find_next_cut()
+
+    def _those_with(self, has_penalty: bool) -> list[Candidate]:
+        has_curious = self.has_novelty and self.config.curiosity > 0
+        return [
+            c
+            for c in CANDIDATES
+            if c.is_hurried <= self.value.has_hurried
+            and (has_curious if c.is_curious else c.avoids_repeats <= has_penalty)
+        ]
 
     def _share(self, env: int) -> float:
         """The trials' share of episodes like this env's."""
@@ -142,28 +152,30 @@ class Trials(Part):
         playing, ring, evidence = self.playing, self.experience.ring, self.evidence
         is_whole = candidate == evidence.choice() and not self.experience.episodes.is_interrupted[env]
         has_time = not self.is_urgent or evidence.n_rounds % WHOLE_INTERVAL == 0
-        self.running[env] = Trial(candidate, ring, ring.n_added, is_whole and has_time)
+        end = ring.n_added + min(self._horizon() * ring.n_envs, ring.size)
+        self.running[env] = Trial(candidate, ring, ring.n_added, end, is_whole and has_time)
         playing.is_greedy[env], playing.estimates[env] = True, candidate.is_hurried
-        playing.repeat_penalties[env] = candidate.avoids_repeats * self.config.repeat_penalty
+        playing.curiosities[env], playing.repeat_penalties[env] = candidate.weights(self.config)
 
     def _n_tried(self, candidate: Candidate) -> int:
         n_running = sum(t.candidate == candidate and not t.is_measured for t in self.running.values())
         return len(self.waiting[CANDIDATES.index(candidate)]) + n_running
 
-    def _end_of(self, trial: Trial) -> int:
-        ring, gamma = trial.ring, self.config.gamma
-        horizon = round(1 / (1 - gamma)) if gamma < 1 else ring.size
-        return trial.first + min(horizon * ring.n_envs, ring.size)
+    def _horizon(self) -> int:
+        gamma = self.config.gamma
+        least = round(1 / (1 - gamma)) if gamma < 1 else self.experience.ring.size
+        doublings = max(int(HORIZON_SHARE * self.steps / least), 1).bit_length() - 1
+        return least * 2 ** min(doublings, HORIZON_DOUBLINGS)
 
     def _find_next_cut(self) -> None:
-        ends = (self._end_of(trial) for trial in self.running.values() if not trial.is_measured)
+        ends = (trial.end for trial in self.running.values() if not trial.is_measured)
         self.next_cut = min(ends, default=math.inf)
 
     def _release(self, env: int) -> None:
         """Let this env act as training does."""
         if self.running.pop(env, None):
             self.ahead += self.progress.n_steps.item(env)
-        self.playing.is_greedy[env] = False
+        self.playing.is_greedy[env], self.playing.curiosities[env] = False, 0.0
         self.playing.estimates[env] = self.value.has_hurried and self.evidence.favours_hurried
 
     def _measure(self, env: int, trial: Trial) -> None:

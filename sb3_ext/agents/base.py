@@ -79,7 +79,7 @@ class BaseDQN(DQN):
         "MultiInputPolicy": MultiInputPolicy,
     }
     FAMILY: ClassVar[str] = "BaseDQN"
-    REVISION: ClassVar[int] = 9  # raised when the same settings learn differently, to outdate finished runs
+    REVISION: ClassVar[int] = 10  # raised when the same settings learn differently, to outdate finished runs
     OTHER_ARGUMENTS: ClassVar[list[str]] = names_read_by([])  # what ``settings`` may hold
     STRUCTURE: ClassVar[tuple[str, ...]] = ()  # the recipe's own arguments, which decide its parts
     policy: MlpPolicy

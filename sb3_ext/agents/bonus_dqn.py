@@ -189,7 +189,7 @@ class BonusDQN(BaseDQN):
             )
             return {"reward_scale": task.scale}
         scheduler = BetaScheduler(experience, loop.progress, discovery)
-        trials = Trials(experience, scheduler.exploring, loop.progress, task, loop.evidence)
+        trials = Trials(experience, scheduler.exploring, loop.progress, task, loop.evidence, has_novelty=True)
         novelty = NoveltyValue(experience, policy.novelty_networks, discovery, bonus)
         loop.assemble(task, novelty, bonus, scheduler, trials=trials)
         return kept | {"reward_scale": task.scale, "beta_scheduler": scheduler}

@@ -113,6 +113,7 @@ class Config:
     :param first_visits_only: it earns a bonus only on reaching an observation that is new to the episode
         (Zhang et al. 2021)
     :param focus: on a grid, the bonus heeds most the cells that an action changes by themselves
+    :param curiosity: its weight in the curious candidate, which trials may choose. 0 leaves that one out
     :param carry_on: it bootstraps over a termination into the next episode, so it has no cause to avoid one.
         Over one that pays more than any other kind of step, it bootstraps from the state that it was in
     :param novelty_advantage: as ``advantage_coef``, which is then Q_task's alone
@@ -163,6 +164,7 @@ class Config:
     exploit_share: float = _setting(BETAS, 0.6, _share)
     first_visits_only: bool = _setting(NOVELTY, True, check_flag)
     focus: bool = _setting(NOVELTY, True, check_flag, fixed=True)
+    curiosity: float = _setting(NOVELTY, 0.3, check_number, 0)
     carry_on: bool = _setting(NOVELTY, True, check_flag)
     novelty_advantage: float = _setting(NOVELTY, 0.75, _share)
 

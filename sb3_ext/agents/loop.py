@@ -92,12 +92,12 @@ class Loop:
         """Each env's action."""
         now = self._look(observations)
         self.main.score(now)
-        if now.n_greedy < len(self.observations):  # a trial needs nothing else
-            if self.explorer:
-                self.explorer.score(now)
-            if self.bonus:
-                self.bonus.score(now.states)
         actor, layout = self.actor, self.experience.layout
+        any_explores = now.n_greedy < len(self.observations)
+        if self.explorer and (any_explores or any(actor.playing.curiosities.tolist())):
+            self.explorer.score(now)
+        if self.bonus and any_explores:
+            self.bonus.score(now.states)
         if actor.has_head:
             actor.head, actor.greedy_head = self.main.learner.heads()
         choose(actor, self.overrides, self.experience.ring, epsilon)

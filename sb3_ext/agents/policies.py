@@ -14,7 +14,6 @@ from torch.utils._pytree import tree_map
 
 from gym_hardexplore.arrays import with_words
 from gym_hardexplore.checks import check_choice, check_flag, check_integer
-from sb3_ext.acting.candidates import Candidate
 from sb3_ext.acting.export import WholePolicy
 from sb3_ext.networks.actions import ActionLayout
 from sb3_ext.networks.compile import layers_without_twins
@@ -275,7 +274,7 @@ class MlpPolicy(DQNPolicy):
             return super().predict(observation, state, episode_start, deterministic)
         is_hurried = self.q_net.hurried is not None and bool(self.q_net.hurried.is_chosen)
         self.set_training_mode(False)
-        return WholePolicy(self, Candidate(is_hurried, False), shares_weights=True).predict(
+        return WholePolicy(self, is_hurried, shares_weights=True).predict(
             *self.obs_to_tensor(observation), state, episode_start
         )
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from sb3_ext.agents.base import BaseDQN
     from sb3_ext.agents.policies import MlpPolicy
 
-MODEL_FORMAT, BUFFER_FORMAT, PPO_FORMAT, WRAPPER_FORMAT = 8, 4, 2, 2
+MODEL_FORMAT, BUFFER_FORMAT, PPO_FORMAT, WRAPPER_FORMAT = 9, 4, 2, 2
 # What an earlier model holds, and that is now gone, a constant or worked out.
 DROPPED = (
     "trace",
@@ -29,6 +29,7 @@ DROPPED = (
     "revisit_cost",
     "revisit_penalty",
 )
+N_CANDIDATES_BEFORE_9 = 4
 CNN_BONUSES = ("rnd", "noveld", "e3b", "icm")
 
 
@@ -75,6 +76,11 @@ def upgrade_parameters(saved: dict[str, Any], data: dict[str, Any], model: "Base
     _rename(saved, "ladder", "beta_scheduler")
     _rename(saved.get("discovery", {}), "has_dried_up", "has_stalled")
     _rename(saved.get("evidence", {}), "luck", "outlier_size")
+    saved.get("beta_scheduler", {}).setdefault("paid", [0.0, 0.0])
+    if len(saved.get("evidence", {}).get("gains", ())) == N_CANDIDATES_BEFORE_9:
+        saved["evidence"]["gains"].append(0.0)
+        saved["evidence"]["squares"].append(0.0)
+        saved.get("trials", {}).get("waiting", []).append([])
 
 
 def _rename(saved: dict[str, Any], old: str, new: str) -> None:

@@ -74,6 +74,8 @@ class NoveltyValue(Value):
 
     def score(self, now: Situation) -> None:
         self.scores[:] = self.learner.values(now.states, now.memory)
+        if now.n_greedy and now.states is not now.observations:  # ``predict`` gives it those as they are
+            self.scores[now.is_greedy] = self.learner.values(now.observations, now.memory)[now.is_greedy]
 
     def fill(self, batch: Batch) -> None:
         fill_novelty_batch(self.objective, self.sampler, self.experience.episodes, batch)

@@ -44,6 +44,7 @@ def levers():
     return gym.wrappers.TransformAction(env, lambda a: a.mean(keepdims=True), space)
 
 
+CURIOUS = 4
 TASKS = {
     "chain": lambda: make("RandomisedChain-v0", length=4),
     "noisy maze": lambda: make("RandomMaze-v0", noise=0.02, max_episode_steps=15),
@@ -62,11 +63,13 @@ def trained(small, task, agent="approx-rnd", choice=3, **settings):
     with th.no_grad():
         for parameter in model.q_net.trained_parameters():
             parameter.add_(0.05 * th.randn_like(parameter))
+        for parameter in model.policy.novelty_net.trained_parameters() if choice == CURIOUS else ():
+            parameter.add_(0.2 * th.randn_like(parameter))
         if model.q_net.hurried is not None:  # or one action might always be the best
             seen = model.loop.experience.recent_observations().inputs
             model.q_net.hurried.bias -= model.q_net.estimates(seen)[:, 1].mean(0)
     model.evidence.load_state_dict(model.evidence.state_dict() | {"assumed": choice, "n_rounds": 0})
-    model.evidence._without_state = model.evidence.choice()._replace(avoids_repeats=False)
+    model.evidence._without_state = model.evidence.choice()._replace(avoids_repeats=False, is_curious=False)
     return model
 
 
@@ -87,10 +90,10 @@ def assert_acts_as_predict(model, make_env, run, state):
     return len(taken)
 
 
-@pytest.mark.parametrize("memory", [False, True])
+@pytest.mark.parametrize(("memory", "choice"), [(False, 3), (True, 3), (False, CURIOUS)])
 @pytest.mark.parametrize("task", TASKS)
-def test_the_module_is_predict(task, memory, small):
-    model = trained(small, task, memory=memory, repeat_penalty=0.3)
+def test_the_module_is_predict(task, memory, choice, small):
+    model = trained(small, task, choice=choice, memory=memory, repeat_penalty=0.3)
     whole = model.export_policy()
     assert assert_acts_as_predict(model, TASKS[task], whole, whole.initial_state(2)) > 1
 
@@ -112,7 +115,7 @@ def test_a_fixed_summary_too():
 
 @pytest.mark.parametrize(("task", "memory"), [("pixels", True), ("masks", False)])
 def test_torch_export_and_onnx_keep_that(task, memory, small, tmp_path):
-    model = trained(small, task, memory=memory, repeat_penalty=0.3)
+    model = trained(small, task, choice=3 if memory else CURIOUS, memory=memory, repeat_penalty=0.3)
     whole, env = model.export_policy(), model._wrap_env(make_vec_env(TASKS[task], 2))
     example = model.policy.obs_to_tensor(env.reset())[0], whole.initial_state(2)
     program = th.export.export(whole, example)

@@ -12,7 +12,7 @@ from gym_hardexplore import make
 from sb3_ext import make_agent
 from sb3_ext.acting.candidates import CANDIDATES, PLAIN, RECENCY, Evidence
 
-_, HURRIED, PLAIN_AVOIDING, HURRIED_AVOIDING = CANDIDATES
+_, HURRIED, PLAIN_AVOIDING, HURRIED_AVOIDING, CURIOUS = CANDIDATES
 
 
 def after(*rounds):
@@ -41,8 +41,9 @@ def test_the_gain_and_its_error_by_hand():
         ([[0, 1, 1, 1]] * 3, HURRIED, HURRIED),
         ([[0, 0.5, 0, 1]] * 3, HURRIED_AVOIDING, HURRIED),
         ([[1, 0, 2, 0]] * 3, PLAIN_AVOIDING, PLAIN),
+        ([[0, 1, 1, 2, 3]] * 3, CURIOUS, HURRIED),
     ],
-    ids=["untried", "one lucky round", "a trifle", "a tie", "each its own", "only with state"],
+    ids=["untried", "one lucky round", "a trifle", "a tie", "each its own", "only with state", "curious"],
 )
 def test_the_choice(rounds, with_state, without):
     evidence = after(*rounds)
@@ -78,7 +79,13 @@ def test_old_evidence_gives_way():
 def test_repeats_are_avoided_in_trials_only_once_there_has_been_one(small, noise_env):
     never, soon = noise_env(gym.spaces.Box(-1, 1, (3,))), Wage(3, True)
     assert small("dqn", never).learn(50).loop.trials.rivals == [PLAIN, HURRIED]
-    assert small("dqn", soon).learn(50).loop.trials.rivals == list(CANDIDATES)
+    assert small("dqn", soon).learn(50).loop.trials.rivals == list(CANDIDATES[:-1])
+
+
+def test_the_curious_candidate_needs_a_q_novel_and_a_weight_for_it(small):
+    assert CURIOUS in small("approx-rnd", Wage(3, True)).loop.trials.rivals
+    assert CURIOUS not in small("approx-rnd", Wage(3, True), curiosity=0).loop.trials.rivals
+    assert CURIOUS not in small("bsp", Wage(3, True)).loop.trials.rivals
 
 
 class Wage(gym.Env):
@@ -115,10 +122,18 @@ def test_a_trial_s_discounted_return_by_hand(small, monkeypatch, length, ends, e
         [],
     )
     monkeypatch.setattr(model.loop.main, "value_after", lambda _: 100.0)
-    monkeypatch.setattr(model.evidence, "add_round", lambda returns, *_: rounds.append(returns))
+    monkeypatch.setattr(model.evidence, "add_round", lambda returns, *_: rounds.append(returns[:-1]))
     model.learn(300)
     assert len(rounds) > 3 and np.allclose(rounds, expected)
     assert set(model.trials.returns) == {length * (length + 1) / 2}
+
+
+@pytest.mark.parametrize(("steps", "horizon"), [(0, 4), (7_999, 4), (8_000, 8), (31_999, 16), (10**9, 32)])
+def test_a_long_run_has_longer_trials(small, steps, horizon):
+    trials = small("dqn", Wage(99, True), gamma=0.75, trial_share=1).learn(50).trials
+    trials.steps, trials.ahead = steps, 0.0
+    trials.begin_episodes(np.arange(1))
+    assert trials.next_cut == trials.experience.ring.n_added + horizon
 
 
 def test_rewards_that_vary_at_a_time_limit_leave_a_doubt(small):
@@ -184,6 +199,17 @@ def test_given_its_state_predict_avoids_repeats_in_each_episode(small, tmp_path)
     assert actions == [[0, 0], [0, 0], [0, 0], [1, 0], [0, 0]]
     with pytest.raises(ValueError, match="what predict last returned for these 1 envs"):
         model.predict(0, state)
+
+
+def test_the_curious_candidate_by_hand(small, tmp_path):
+    """Action 0 trails by 1 but has 0.3 * 3.5 of novelty, and a repeat costs 0.02 + 0.3 * 0.2."""
+    model, state, actions = leaning(small, *[[0, 0, 0, 0, 1]] * 3), None, []
+    model.policy.novelty_net.q_net[-1].bias.data[0] = 3.5
+    model = reloaded(model, tmp_path)
+    for step in range(4):
+        action, state = model.predict(0, state, np.array([step == 0]), deterministic=True)
+        actions.append(action)
+    assert actions == [0, 1, 0, 1]
 
 
 def test_the_policy_and_its_export_follow_the_choice_and_q_values_stay_plain(small, tmp_path):

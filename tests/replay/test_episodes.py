@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from sb3_ext.acting.betas import BetaScheduler, shares, shortfall
+from sb3_ext.acting.betas import BetaScheduler, payoff, shares, shortfall
 from sb3_ext.acting.plans import Progress
 from sb3_ext.agents.config import Config
 from sb3_ext.compiled.hashing import Random
@@ -134,6 +134,17 @@ def test_steps_go_to_what_finds_new_pairs_and_to_exploiting_that_falls_short(
         scheduler.progress.n_finds[0] = length * finds[scheduler.places[0]]
         scheduler.end_episodes(envs)
     assert scheduler.steps[1] / scheduler.steps.sum() == pytest.approx(expected, abs=0.03)
+
+
+def test_exploiting_that_earns_nothing_gives_up_most_of_its_claim():
+    assert [payoff(0, 4), payoff(0, 19), payoff(1, 19), payoff(5, 19)] == pytest.approx([1, 0.25, 0.5, 1])
+    scheduler, envs = scheduler_of(2, 1, 0.0), np.arange(1)
+    scheduler.progress.n_steps[0] = 10
+    for _ in range(1000):
+        scheduler.begin_episodes(envs)
+        scheduler.progress.n_finds[0] = 10 * (scheduler.places[0] == 0)
+        scheduler.end_episodes(envs)
+    assert 0.05 < scheduler.steps[1] / scheduler.steps.sum() < Config.exploit_share / 2
 
 
 def test_parallel_envs_start_on_different_betas():
