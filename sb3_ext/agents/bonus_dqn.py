@@ -162,9 +162,10 @@ class BonusDQN(BaseDQN):
         return defaults if self.two_values else defaults | PUBLISHED
 
     def _policy_defaults(self) -> dict[str, Any]:
-        return (
-            {"smoothed": True, "hurried": True, "optimizer_kwargs": {"eps": 1e-6}} if self.two_values else {}
-        )
+        if not self.two_values:
+            return {}
+        defaults = {"smoothed": True, "hurried": True, "optimizer_kwargs": {"eps": 1e-6}}
+        return defaults | ({"coarse": True} if has_large_images(self.observation_space) else {})
 
     def _networks(self) -> dict[str, Any]:
         return {"two_values": self.two_values, "novelty": self.has_novelty}

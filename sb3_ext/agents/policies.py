@@ -1,6 +1,7 @@
 """The policies, which hold an agent's networks."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from sb3_ext.acting.export import WholePolicy
 from sb3_ext.networks.actions import ActionLayout
 from sb3_ext.networks.compile import layers_without_twins
 from sb3_ext.networks.extractors import (
+    CoarseExtractor,
     DictExtractor,
     GridExtractor,
     SmallImageExtractor,
@@ -58,6 +60,7 @@ class MlpPolicy(DQNPolicy):
     :param hurried: give ``q_net`` a hurried estimate beside its plain one
     :param ensemble_kwargs: if given, the members and priors are not ``q_net``'s, but those of an
         ``ensemble_net``, whose ``net_arch``, ``activation_fn`` and ``optimizer_kwargs`` may differ as here
+    :param coarse: whether a bonus sees by a ``CoarseExtractor`` what the values see by a ``StridedExtractor``
     :param is_at_rest: see ``Averaging``
     :param smoothed: add a ``smoothed_net``, so that the agent predicts with its average weights
     :param layer_norm: LayerNorm before each hidden activation. None is as ``two_values``
@@ -85,6 +88,7 @@ class MlpPolicy(DQNPolicy):
         smoothed: bool = False,
         hurried: bool = False,
         ensemble_kwargs: dict[str, Any] | None = None,
+        coarse: bool = False,
         is_at_rest: bool = False,
         **kwargs: Any,
     ) -> None:
@@ -94,7 +98,7 @@ class MlpPolicy(DQNPolicy):
         self.memory, self.recurrent, self.is_at_rest = memory, recurrent, is_at_rest
         self.hurried, self.ensemble_kwargs = check_flag("hurried", hurried), ensemble_kwargs
         self.layer_norm = two_values if layer_norm is None else check_flag("layer_norm", layer_norm)
-        self.coupled = check_flag("coupled", coupled)
+        self.coupled, self.coarse = check_flag("coupled", coupled), check_flag("coarse", coarse)
         self.has_head = self.layout.has_fine or (coupled and self.layout.n_heads > 1)
         if (hurried or self.has_head or ensemble_kwargs is not None) and not two_values:
             raise ValueError("hurried, coupled and ensemble_kwargs need an agent that has Q_task")
@@ -151,7 +155,11 @@ class MlpPolicy(DQNPolicy):
     def make_feature_net(self) -> EnsembleQNetwork:
         """A plain network of Q's shape, in which only what follows the extractor counts as trainable."""
         settings: Any = self.net_args
-        network = EnsembleQNetwork(make_extractor=self.make_exploring_extractor, n_members=1, **settings)
+        is_coarse = self.coarse and self.features_extractor_class is StridedExtractor
+        make = (
+            partial(CoarseExtractor, self.observation_space) if is_coarse else self.make_exploring_extractor
+        )
+        network = EnsembleQNetwork(make_extractor=make, n_members=1, **settings)
         network.scaler = self.q_net.scaler
         network.features_extractor.requires_grad_(False)
         return network.to(self.device)
@@ -327,6 +335,7 @@ class MlpPolicy(DQNPolicy):
             "ensemble_kwargs",
             "action_levels",
             "coupled",
+            "coarse",
             "memory",
             "recurrent",
             "is_at_rest",

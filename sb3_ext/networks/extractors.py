@@ -21,6 +21,7 @@ from sb3_ext.observations.spaces import (
 )
 
 FILTERS, RADIUS = 64, 4
+N_BLOCKS, COARSE_GAIN = 14, 3.0
 # A grid's filters are told of the other entries only if that takes at most this many weights each.
 MAX_CONTEXT_WEIGHTS = 2**14
 
@@ -144,6 +145,25 @@ class StridedExtractor(BaseFeaturesExtractor):
         return self.cnn(observations)
 
 
+class CoarseExtractor(BaseFeaturesExtractor):
+    """A large picture's mean in each of about 14 x 14 blocks, over all its channels.
+
+    To a random CNN nearly every frame is new. To this, only one with something in a new place is.
+    """
+
+    def __init__(self, observation_space: spaces.Space) -> None:
+        channels, *sides = observation_space.shape or ()
+        block = max(sides[0] // N_BLOCKS, 1), max(sides[1] // N_BLOCKS, 1)
+        super().__init__(observation_space, (sides[0] // block[0]) * (sides[1] // block[1]))
+        mean: Any = nn.Conv2d(channels, 1, block, stride=block)  # which, unlike a pooling layer, has a twin
+        nn.init.constant_(mean.weight, COARSE_GAIN / mean.weight.numel())
+        nn.init.zeros_(mean.bias)
+        self.cnn = nn.Sequential(mean, nn.Flatten())
+
+    def forward(self, observations: th.Tensor) -> th.Tensor:
+        return self.cnn(observations)
+
+
 class DictExtractor(BaseFeaturesExtractor):
     """Stable-Baselines3's ``CombinedExtractor``, but uint8 images of any size find a CNN that fits.
 
@@ -210,4 +230,4 @@ def image_layers(extractor: Any) -> tuple[nn.Sequential | None, bool]:
         return extractor.cnn.layers, extractor.cnn.channels_last
     if type(extractor) is NatureCNN:
         return nn.Sequential(extractor.cnn, extractor.linear), False
-    return extractor.cnn if type(extractor) is StridedExtractor else None, False
+    return extractor.cnn if type(extractor) in (StridedExtractor, CoarseExtractor) else None, False

@@ -20,10 +20,12 @@ ORDINARY_STEPS, MAX_SHORT_OBSERVATION = 25, 16
 def earlier_defaults(saved: dict[str, Any], defaults: dict[str, Any], is_dict: bool) -> dict[str, Any]:
     """The ``policy_defaults`` that build the policy in ``saved``, in place of a new model's.
 
-    An earlier ensemble had no plain network beside it, a memory was fixed, and no grid had landmarks.
+    An earlier ensemble had no plain network beside it, a memory was fixed, no grid had landmarks, and a
+    bonus saw large pictures through two convolutions.
     """
     names, kind = saved.get("policy", {}), defaults.get("features_extractor_class")
     dropped = ["recurrent"] * ("memory_layout.projection" in names)
+    dropped += ["coarse"] * ("gradients.network.1.cnn.2.weight" in saved.get("bonus", ()))
     lacks_landmarks = (
         getattr(kind, "__name__", "") == "GridExtractor"
         and defaults["features_extractor_kwargs"]["grids"]

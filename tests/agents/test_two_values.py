@@ -267,6 +267,38 @@ def test_large_images_get_a_cheap_network_and_a_bonus_from_its_head(noise_env):
     np.testing.assert_allclose(model.bonus.evaluate(batch), model.bonus(batch.inputs), atol=1e-3)
 
 
+class Sprite(gym.Env):
+    """A sprite whose texture is drawn anew at each step, and which keeps to the picture's top left."""
+
+    observation_space, action_space = gym.spaces.Box(0, 255, (1, 84, 84), np.uint8), gym.spaces.Discrete(2)
+
+    def at(self, row, column):
+        picture = np.zeros((1, 84, 84), np.uint8)
+        picture[0, row : row + 6, column : column + 6] = self.np_random.integers(256, size=(6, 6))
+        return picture
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        return self.at(*self.np_random.integers(18, size=2)), 0.0, False, False, {}
+
+
+def test_on_large_images_a_new_place_is_new_and_a_new_texture_is_not(tmp_path):
+    def contrast(model):
+        new, old = (np.stack([Sprite().at(place, place) for _ in range(20)]) for place in (60, 9))
+        return model.bonus_values(new).mean() / model.bonus_values(old).mean()
+
+    coarse, fine = (
+        ApproxRNDDQN("CnnPolicy", Sprite(), policy_kwargs=kwargs, denoise=False, seed=0).learn(600)
+        for kwargs in ({}, {"coarse": False})
+    )
+    assert contrast(coarse) > 1.5 * contrast(fine)
+    coarse.set_parameters(fine.get_parameters())  # as every earlier model's are
+    assert th.equal(coarse.bonus.predictor.gap, fine.bonus.predictor.gap)
+
+
 @pytest.mark.parametrize("kind", [ApproxRNDDQN, BootstrappedDQN])
 def test_auto_is_the_cpu_for_what_can_be_compiled_and_the_gpu_for_the_rest(kind, monkeypatch):
     moves = []
