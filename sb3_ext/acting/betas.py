@@ -19,9 +19,6 @@ MEMORY = 0.2
 # At this shortfall, exploiting gets all of the share that it can claim.
 FULL_SHORTFALL = 0.1
 N_RETURNS = 10
-# And it gets all of that while its episodes earn this share of the way from the worst to the best. It is
-# credited with one more at the best, so it loses its claim only by failing again and again.
-FULL_PAYOFF = 0.2
 # As a share of a new pair.
 FORCED_TRY_WORTH = 0.01
 # While seldom-tried actions are retried, Q_novel is far larger. Exploiting heeds only this share of it.
@@ -39,9 +36,13 @@ def shortfall(returns: Sequence[float], best: float, worst: float) -> float:
     return min(max((best - max(sum(returns) / len(returns), returns[-1])) / (best - worst), 0.0), 1.0)
 
 
-def payoff(earned: float, n_episodes: float) -> float:
-    """From 0 to 1, given the sum of those shares over so many exploiting episodes."""
-    return min((earned + 1) / (n_episodes + 1) / FULL_PAYOFF, 1.0)
+def payoff(n_better: float, n_episodes: float, wanted: float) -> float:
+    """From 0 to 1, given how many of the exploiting episodes beat the worst one, and the share that should.
+
+    They are credited with one more that does, so that it takes failure after failure to lower this.
+    """
+    share = (n_better + 1) / (n_episodes + 1)
+    return share / max(share, wanted)
 
 
 def shares(yields: np.ndarray, claimed: float) -> np.ndarray:
@@ -71,7 +72,7 @@ class BetaScheduler(Part):
         self.returns: list[float] = []
         self.steps = np.zeros(n_betas)
         self.lately = np.zeros((2, n_betas))  # new pairs, and steps
-        self.paid = np.zeros(2)  # the arguments of ``payoff``
+        self.paid = np.zeros(2)  # ``payoff``'s counts
         self.ahead = np.zeros(n_betas)  # steps beyond each one's share
 
     def tune(self) -> None:
@@ -104,10 +105,9 @@ class BetaScheduler(Part):
             if place == len(self.steps) - 1 and episodes.is_done[env]:
                 self.returns = [*self.returns, episodes.returns.item(env)][-N_RETURNS:]
                 if best > worst:
-                    self.paid += 1 - shortfall(self.returns[-1:], best, worst), 1
-            claim = min(shortfall(self.returns, best, worst) / FULL_SHORTFALL, 1) * payoff(
-                *self.paid.tolist()
-            )
+                    self.paid += self.returns[-1] > worst, 1
+            claim = min(shortfall(self.returns, best, worst) / FULL_SHORTFALL, 1)
+            claim *= payoff(self.paid.item(0), self.paid.item(1), self.config.exploit_payoff)
             found, taken = self.lately + 1e-3  # one that has not been tried counts as finding all that it can
             self.ahead -= length * shares(found / taken, self.config.exploit_share * claim)
             self.ahead[place] += length

@@ -84,13 +84,18 @@ class Trials(Part):
 
     @property
     def candidates(self) -> list[Candidate]:
-        return self._those_with(self.config.repeat_penalty > 0)
+        return self._those_with(self.config.repeat_penalty > 0, True)
 
     @property
     def rivals(self) -> list[Candidate]:
-        """The candidates that get trials. Until something is repeated, avoiding repeats changes nothing."""
+        """The candidates that get trials. Until something is repeated, avoiding repeats changes nothing.
+
+        The curious one waits for longer trials, since the plain estimate says little of how it would go on.
+        """
         ring = self.experience.ring
-        return self._those_with(self.config.repeat_penalty > 0 and ring.pairs.n < ring.n_stored)
+        return self._those_with(
+            self.config.repeat_penalty > 0 and ring.pairs.n < ring.n_stored, self._doublings > 0
+        )
 
     @property
     def returns(self) -> list[float]:
@@ -134,8 +139,8 @@ class Trials(Part):
                     self._release(env)
         self._find_next_cut()
 
-    def _those_with(self, has_penalty: bool) -> list[Candidate]:
-        has_curious = self.has_novelty and self.config.curiosity > 0
+    def _those_with(self, has_penalty: bool, has_time: bool) -> list[Candidate]:
+        has_curious = has_time and self.has_novelty and self.config.curiosity > 0
         return [
             c
             for c in CANDIDATES
@@ -152,7 +157,7 @@ class Trials(Part):
         playing, ring, evidence = self.playing, self.experience.ring, self.evidence
         is_whole = candidate == evidence.choice() and not self.experience.episodes.is_interrupted[env]
         has_time = not self.is_urgent or evidence.n_rounds % WHOLE_INTERVAL == 0
-        end = ring.n_added + min(self._horizon() * ring.n_envs, ring.size)
+        end = ring.n_added + min(self._first_horizon * 2**self._doublings * ring.n_envs, ring.size)
         self.running[env] = Trial(candidate, ring, ring.n_added, end, is_whole and has_time)
         playing.is_greedy[env], playing.estimates[env] = True, candidate.is_hurried
         playing.curiosities[env], playing.repeat_penalties[env] = candidate.weights(self.config)
@@ -161,11 +166,16 @@ class Trials(Part):
         n_running = sum(t.candidate == candidate and not t.is_measured for t in self.running.values())
         return len(self.waiting[CANDIDATES.index(candidate)]) + n_running
 
-    def _horizon(self) -> int:
+    @property
+    def _first_horizon(self) -> int:
         gamma = self.config.gamma
-        least = round(1 / (1 - gamma)) if gamma < 1 else self.experience.ring.size
-        doublings = max(int(HORIZON_SHARE * self.steps / least), 1).bit_length() - 1
-        return least * 2 ** min(doublings, HORIZON_DOUBLINGS)
+        return round(1 / (1 - gamma)) if gamma < 1 else self.experience.ring.size
+
+    @property
+    def _doublings(self) -> int:
+        return min(
+            (int(HORIZON_SHARE * self.steps / self._first_horizon) // 2).bit_length(), HORIZON_DOUBLINGS
+        )
 
     def _find_next_cut(self) -> None:
         ends = (trial.end for trial in self.running.values() if not trial.is_measured)

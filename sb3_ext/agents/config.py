@@ -107,6 +107,7 @@ class Config:
 
     :param betas: its weights, largest first. Episodes with the last are the exploiting ones
     :param exploit_share: of the steps, for exploiting, while that does worse than the best episode
+    :param exploit_payoff: it gets less while under this share of its episodes beat the worst one
 
     Q_novel, which needs a bonus and two values:
 
@@ -162,6 +163,7 @@ class Config:
 
     betas: tuple[float, ...] = _setting(BETAS, (1e4, 0.3, 0.01), _betas)
     exploit_share: float = _setting(BETAS, 0.6, _share)
+    exploit_payoff: float = _setting(BETAS, 0.2, _share)
     first_visits_only: bool = _setting(NOVELTY, True, check_flag)
     focus: bool = _setting(NOVELTY, True, check_flag, fixed=True)
     curiosity: float = _setting(NOVELTY, 0.3, check_number, 0)

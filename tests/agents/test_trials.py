@@ -82,10 +82,16 @@ def test_repeats_are_avoided_in_trials_only_once_there_has_been_one(small, noise
     assert small("dqn", soon).learn(50).loop.trials.rivals == list(CANDIDATES[:-1])
 
 
-def test_the_curious_candidate_needs_a_q_novel_and_a_weight_for_it(small):
-    assert CURIOUS in small("approx-rnd", Wage(3, True)).loop.trials.rivals
-    assert CURIOUS not in small("approx-rnd", Wage(3, True), curiosity=0).loop.trials.rivals
-    assert CURIOUS not in small("bsp", Wage(3, True)).loop.trials.rivals
+def test_the_curious_candidate_needs_a_q_novel_a_weight_for_it_and_a_long_run(small):
+    def is_tried(name, steps, **settings):
+        trials = small(name, Wage(3, True), **settings).trials
+        trials.steps = steps
+        return CURIOUS in trials.rivals
+
+    assert is_tried("approx-rnd", 200_000)
+    assert not is_tried("approx-rnd", 199_999)
+    assert not is_tried("approx-rnd", 200_000, curiosity=0)
+    assert not is_tried("bsp", 200_000)
 
 
 class Wage(gym.Env):
@@ -156,7 +162,7 @@ def test_a_trial_takes_the_actions_that_predict_would(small, monkeypatch, activa
     layers = {"net_arch": [8], "activation_fn": activation}
     env = gym.make("OracleMDP-v0", kind="traps")
     model = small("approx-rnd", env, policy_kwargs=layers, memory=memory, trial_share=1, betas=[0.5])
-    state, seen = None, set()
+    state, seen, model.trials.steps = None, set(), 200_000
 
     def compare(step, _):
         nonlocal state

@@ -137,7 +137,8 @@ def test_steps_go_to_what_finds_new_pairs_and_to_exploiting_that_falls_short(
 
 
 def test_exploiting_that_earns_nothing_gives_up_most_of_its_claim():
-    assert [payoff(0, 4), payoff(0, 19), payoff(1, 19), payoff(5, 19)] == pytest.approx([1, 0.25, 0.5, 1])
+    assert [payoff(n_better, 19, 0.2) for n_better in (0, 1, 5)] == pytest.approx([0.25, 0.5, 1])
+    assert payoff(0, 4, 0.2) == payoff(0, 999, 0) == 1
     scheduler, envs = scheduler_of(2, 1, 0.0), np.arange(1)
     scheduler.progress.n_steps[0] = 10
     for _ in range(1000):
