@@ -21,6 +21,7 @@ from sb3_ext.observations.spaces import (
 )
 
 FILTERS, RADIUS = 64, 4
+# A sprite fills only part of a block, so a mean is multiplied up to count beside the next layer's bias.
 N_BLOCKS, COARSE_GAIN = 14, 3.0
 # A grid's filters are told of the other entries only if that takes at most this many weights each.
 MAX_CONTEXT_WEIGHTS = 2**14
