@@ -26,7 +26,6 @@ from sb3_ext.observations.inputs import to_device
 from sb3_ext.replay.denoise import Denoiser
 from sb3_ext.replay.experience import Experience
 from sb3_ext.replay.memories import TRAIL_STEPS
-from sb3_ext.values.value import no_memory
 
 if TYPE_CHECKING:
     from sb3_ext.agents.policies import MlpPolicy
@@ -141,7 +140,7 @@ class Predictor:
             note_tries(memory[env], core.n_actions, repeats_of(actor, env))
         if candidate.is_curious:
             novelty = self._borrow("novelty", self.policy.novelty_net)
-            actor.exploring_values[:, 0] = self._step(novelty, arrays, no_memory(len(memory)), False)[0]
+            actor.exploring_values[:, 0] = self._step(novelty, arrays, memory[:, :0].copy(), False)[0]
             self._spare["novelty"] = novelty
         task = self._borrow("task", network)
         actor.task_values[:, 0], carries, head = self._step(task, arrays, memory, candidate.is_hurried)
