@@ -212,6 +212,8 @@ def test_every_argument_has_an_effect(small):
     assert {*names_read_by([TASK, BETAS, NOVELTY])} - {*names_read_by([]), *OTHER_VALUES} == {
         "denoise",
         "focus",
+        "curiosity",
+        "exploit_payoff",
         "clip_values",
         "compress_outliers",
         "memory_decay_steps",

@@ -136,16 +136,20 @@ def test_steps_go_to_what_finds_new_pairs_and_to_exploiting_that_falls_short(
     assert scheduler.steps[1] / scheduler.steps.sum() == pytest.approx(expected, abs=0.03)
 
 
-def test_exploiting_that_earns_nothing_gives_up_most_of_its_claim():
+def test_payoff_by_hand():
     assert [payoff(n_better, 19, 0.2) for n_better in (0, 1, 5)] == pytest.approx([0.25, 0.5, 1])
     assert payoff(0, 4, 0.2) == payoff(0, 999, 0) == 1
+
+
+@pytest.mark.parametrize(("wanted", "least", "most"), [(Config.exploit_payoff, 0.05, 0.3), (0, 0.57, 0.63)])
+def test_exploiting_that_earns_nothing_gives_up_most_of_its_claim(wanted, least, most):
     scheduler, envs = scheduler_of(2, 1, 0.0), np.arange(1)
-    scheduler.progress.n_steps[0] = 10
+    scheduler.progress.n_steps[0], scheduler.config.exploit_payoff = 10, wanted
     for _ in range(1000):
         scheduler.begin_episodes(envs)
         scheduler.progress.n_finds[0] = 10 * (scheduler.places[0] == 0)
         scheduler.end_episodes(envs)
-    assert 0.05 < scheduler.steps[1] / scheduler.steps.sum() < Config.exploit_share / 2
+    assert least < scheduler.steps[1] / scheduler.steps.sum() < most
 
 
 def test_parallel_envs_start_on_different_betas():
