@@ -168,9 +168,8 @@ class Predictor:
         """The last layer's outputs, any new carry, and any head that reads the outputs."""
         network = inference.network
         if not inference.takes(arrays, len(memory)):
-            return *self._step_in_torch(
-                network, arrays, memory, is_hurried
-            ), network.head and network.head.twin()
+            values, carries = self._step_in_torch(network, arrays, memory, is_hurried)
+            return values, carries, network.head and network.head.twin()
         if inference.has_new_last_layer() or self.policy.training:
             self.policy.set_training_mode(False)  # which passes on a user's writes
         head = inference.chain.head if inference.chain.has_head else None

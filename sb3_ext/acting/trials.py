@@ -84,7 +84,16 @@ class Trials(Part):
 
     @property
     def candidates(self) -> list[Candidate]:
-        return self._those_with(self.config.repeat_penalty > 0, True)
+        has_penalty, has_curious = (
+            self.config.repeat_penalty > 0,
+            self.has_novelty and self.config.curiosity > 0,
+        )
+        return [
+            c
+            for c in CANDIDATES
+            if c.is_hurried <= self.value.has_hurried
+            and (has_curious if c.is_curious else c.avoids_repeats <= has_penalty)
+        ]
 
     @property
     def rivals(self) -> list[Candidate]:
@@ -93,9 +102,8 @@ class Trials(Part):
         The curious one waits for longer trials, since the plain estimate says little of how it would go on.
         """
         ring = self.experience.ring
-        return self._those_with(
-            self.config.repeat_penalty > 0 and ring.pairs.n < ring.n_stored, self._doublings > 0
-        )
+        has_repeated, is_long = ring.pairs.n < ring.n_stored, self._doublings > 0
+        return [c for c in self.candidates if (is_long if c.is_curious else c.avoids_repeats <= has_repeated)]
 
     @property
     def returns(self) -> list[float]:
@@ -139,15 +147,6 @@ class Trials(Part):
                     self._release(env)
         self._find_next_cut()
 
-    def _those_with(self, has_penalty: bool, has_time: bool) -> list[Candidate]:
-        has_curious = has_time and self.has_novelty and self.config.curiosity > 0
-        return [
-            c
-            for c in CANDIDATES
-            if c.is_hurried <= self.value.has_hurried
-            and (has_curious if c.is_curious else c.avoids_repeats <= has_penalty)
-        ]
-
     def _share(self, env: int) -> float:
         """The trials' share of episodes like this env's."""
         is_open = self.value.unit and (self.exploring.exploits[env] or self.is_urgent)
@@ -173,9 +172,8 @@ class Trials(Part):
 
     @property
     def _doublings(self) -> int:
-        return min(
-            (int(HORIZON_SHARE * self.steps / self._first_horizon) // 2).bit_length(), HORIZON_DOUBLINGS
-        )
+        room = int(HORIZON_SHARE * self.steps / self._first_horizon)
+        return min((room // 2).bit_length(), HORIZON_DOUBLINGS)
 
     def _find_next_cut(self) -> None:
         ends = (trial.end for trial in self.running.values() if not trial.is_measured)

@@ -39,8 +39,8 @@ NO_BONUS = {"loop_penalty": 0.0, "distinct_fraction": 0.0, "forced_tries": 0.0, 
 APPROX_RND = {"k": 4, "n_replayed": 1}
 # Larger observations cost more to learn from, so they get fewer updates, and are easier to overfit to.
 # The decay is a trade: it helps where most inputs are distractions, and costs a little where all matter.
-MAX_SHORT_OBSERVATION = 256
 # So are narrower gaps between actions: wide ones hold on to a wrong choice where many states look alike.
+MAX_SHORT_OBSERVATION = 256
 LONG_OBSERVATIONS = {"train_freq": 2, "input_decay": 0.2, "advantage_coef": 0.5}
 # A task that needs memory as well takes many more steps, and has finer things to learn.
 LONG_WITH_MEMORY = {"train_freq": 4, "input_decay": 0.03}
